@@ -1,0 +1,1 @@
+//! A directory to and from a compressed tar stream.

@@ -1,0 +1,3 @@
+//! The mountsnap command.
+
+fn main() {}

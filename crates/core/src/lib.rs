@@ -1,0 +1,1 @@
+//! Checkpoint and restore Linux mount namespaces.
