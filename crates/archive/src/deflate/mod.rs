@@ -1,0 +1,35 @@
+//! Deflate (RFC 1951) encoders that give a little size for much speed, and a decoder for the simplest of them.
+
+mod bits;
+mod block;
+mod huffman;
+mod lanes;
+mod matcher;
+mod probe;
+
+pub(crate) use lanes::{Lanes, decode_lanes, encode_lanes};
+pub(crate) use matcher::Matcher;
+pub(crate) use probe::{Method, choose_method};
+
+use crate::buffer::Buffer;
+
+/// The most that a stored block holds.
+const MAX_STORED: usize = 0xffff;
+const END_OF_BLOCK: usize = 256;
+
+/// Writes `data`, which is not empty, as stored blocks.
+pub(crate) fn store(data: &[u8], out: &mut Buffer) {
+    let blocks = data.len().div_ceil(MAX_STORED);
+    let mut bits = bits::BitWriter::new(out.room(data.len() + 5 * blocks + bits::SLACK));
+    for (index, block) in data.chunks(MAX_STORED).enumerate() {
+        bits.stored_block(block, index + 1 == blocks);
+    }
+    let len = bits.finish();
+    out.advance(len);
+}
+
+/// The eight bytes at `at`, the first one lowest.
+#[inline(always)]
+fn word_at(data: &[u8], at: usize) -> u64 {
+    u64::from_le_bytes(data[at..at + 8].try_into().expect("the range has eight bytes"))
+}

@@ -1,0 +1,70 @@
+//! The calls into libc, and the crate's only `unsafe`.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::ffi::{CString, c_void};
+use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::ptr;
+use std::sync::Mutex;
+
+struct Task<'a> {
+    work: &'a (dyn Fn() + Sync),
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Task<'_> {
+    fn run(&self, work: impl FnOnce()) {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(work)) {
+            *crate::crew::lock(&self.panic) = Some(panic);
+        }
+    }
+}
+
+extern "C" fn thread_main(task: *mut c_void) -> *mut c_void {
+    // SAFETY: `with_threads` passes a `Task`, which it keeps alive until this thread is joined.
+    let task = unsafe { &*task.cast::<Task>() };
+    task.run(task.work);
+    ptr::null_mut()
+}
+
+/// Runs `work` on up to `count` new threads and `own_work` on this one, joins them, and passes on any panic.
+///
+/// `std::thread` takes a process-wide lock, which a forked child may have inherited in its locked state.
+pub(crate) fn with_threads(count: usize, work: &(dyn Fn() + Sync), own_work: impl FnOnce()) {
+    const STACK_BYTES: usize = 1 << 20;
+    let task = Task { work, panic: Mutex::new(None) };
+    let argument = ptr::from_ref(&task).cast_mut().cast();
+    let mut threads = Vec::with_capacity(count);
+    let mut attributes = MaybeUninit::uninit();
+    // SAFETY: the attributes and each thread id are used only once libc has initialised them. `Task` is `Sync`, and
+    // nothing between here and the joins unwinds.
+    unsafe {
+        if libc::pthread_attr_init(attributes.as_mut_ptr()) == 0 {
+            libc::pthread_attr_setstacksize(attributes.as_mut_ptr(), STACK_BYTES);
+            for _ in 0..count {
+                let mut thread = MaybeUninit::uninit();
+                if libc::pthread_create(thread.as_mut_ptr(), attributes.as_ptr(), thread_main, argument) != 0 {
+                    break;
+                }
+                threads.push(thread.assume_init());
+            }
+            libc::pthread_attr_destroy(attributes.as_mut_ptr());
+        }
+    }
+    task.run(own_work);
+    for thread in threads {
+        // SAFETY: the thread was started above, and is joined once.
+        unsafe { libc::pthread_join(thread, ptr::null_mut()) };
+    }
+    if let Some(panic) = crate::crew::lock(&task.panic).take() {
+        resume_unwind(panic);
+    }
+}
+
+/// Whether `name` matches the shell pattern.
+pub(crate) fn glob_matches(pattern: &[u8], name: &[u8]) -> bool {
+    let (Ok(pattern), Ok(name)) = (CString::new(pattern), CString::new(name)) else { return false };
+    // SAFETY: both are NUL-terminated, and outlive the call.
+    unsafe { libc::fnmatch(pattern.as_ptr(), name.as_ptr(), 0) == 0 }
+}
