@@ -6,6 +6,8 @@ mod huffman;
 mod lanes;
 mod matcher;
 mod probe;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use lanes::{Lanes, decode_lanes, encode_lanes};
 pub(crate) use matcher::Matcher;

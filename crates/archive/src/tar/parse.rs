@@ -54,6 +54,7 @@ pub struct Parser {
     /// The start of a header that the last chunk ended in.
     partial: Vec<u8>,
     overrides: Overrides,
+    member_is_due: bool,
     globals: Overrides,
     accounts: Accounts,
     sparse: SparseFile,
@@ -72,6 +73,7 @@ impl Parser {
             position: 0,
             partial: Vec::new(),
             overrides: Overrides::default(),
+            member_is_due: false,
             globals: Overrides::default(),
             accounts: Accounts::default(),
             sparse: SparseFile::default(),
@@ -171,6 +173,9 @@ impl Parser {
 
     fn header(&mut self, block: &[u8]) -> Result<Option<Entry>> {
         if is_zero(block) {
+            if self.member_is_due {
+                return Err(Error::damaged("an extension header has no member after it"));
+            }
             self.state = State::End(BLOCK as u64);
             return Ok(None);
         }
@@ -189,6 +194,7 @@ impl Parser {
 
     fn extension(&mut self, kind: u8, body: &[u8]) -> Result<Option<Entry>> {
         self.state = State::Header;
+        self.member_is_due |= !matches!(kind, kind::PAX_GLOBAL | kind::GNU_LABEL);
         match kind {
             kind::PAX => self.overrides.read(body, &self.limits)?,
             kind::GNU_LONG_NAME => self.overrides.path = Some(header::until_nul(body).to_vec()),
@@ -224,6 +230,7 @@ impl Parser {
 
     fn member(&mut self, header: &Header) -> Result<Option<Entry>> {
         let mut overrides = take(&mut self.overrides);
+        self.member_is_due = false;
         let name = match (overrides.sparse_path.take().or(overrides.path.take()), header.prefix()) {
             (Some(name), _) => Cow::Owned(name),
             (None, b"") => Cow::Borrowed(header.text(header::NAME)),
