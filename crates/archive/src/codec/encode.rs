@@ -66,7 +66,7 @@ impl Encoder {
         match method {
             Some(Method::Store) => deflate::store(content, out),
             Some(Method::Huffman) => lanes = Some(deflate::encode_lanes(content, out)),
-            Some(Method::Match) => self.matcher.get_or_insert_default().compress(content, out),
+            Some(Method::Match { is_text }) => self.matcher.get_or_insert_default().compress(content, is_text, out),
             None => {
                 let level = level.and_then(|level| CompressionLvl::new(level).ok()).unwrap_or_default();
                 let compressor = self.libdeflate.get_or_insert_with(|| Compressor::new(level));

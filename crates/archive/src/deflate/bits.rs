@@ -2,6 +2,8 @@
 
 /// Room that a writer needs past its last byte, because it stores whole words.
 pub const SLACK: usize = 8;
+/// The most that a stored block holds.
+pub const MAX_STORED: usize = 0xffff;
 
 /// Up to 24 bits and their count, in one word.
 #[derive(Clone, Copy, Default)]
@@ -80,13 +82,16 @@ impl<'a> BitWriter<'a> {
     }
 
     #[inline(always)]
-    pub fn stored_block(&mut self, data: &[u8], last: bool) {
-        self.put(last.into(), 3);
-        self.finish();
-        let len = data.len() as u64;
-        self.put(len | (len ^ 0xffff) << 16, 32);
-        self.out[self.at..][..data.len()].copy_from_slice(data);
-        self.at += data.len();
+    pub fn stored_blocks(&mut self, data: &[u8], last: bool) {
+        let mut blocks = data.chunks(MAX_STORED);
+        while let Some(block) = blocks.next() {
+            self.put((last && blocks.len() == 0).into(), 3);
+            self.finish();
+            let len = block.len() as u64;
+            self.put(len | (len ^ 0xffff) << 16, 32);
+            self.out[self.at..][..block.len()].copy_from_slice(block);
+            self.at += block.len();
+        }
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 use super::END_OF_BLOCK;
 use super::bits::{BitWriter, Code};
 use super::huffman::{code_lengths, codes};
+use std::ops::Range;
 
 pub const MAX_HEADER_BYTES: usize = 176;
 
@@ -25,7 +26,7 @@ struct Sequence {
     distance_extra: u16,
 }
 
-/// The matches of a block of at most 65,535 bytes.
+/// The matches of one block. No run of literals before a match may exceed 65,535 bytes.
 pub struct Block {
     sequences: Vec<Sequence>,
     length_counts: [u32; 256],
@@ -66,9 +67,10 @@ impl Block {
         }
     }
 
-    /// Writes the block whose content is `data`.
-    pub fn write(&self, data: &[u8], last: bool, bits: &mut BitWriter) {
-        if data.len() < FIXED_CODES_BELOW {
+    /// Writes the block whose content is that `part` of the `whole` stream.
+    pub fn write(&self, whole: &[u8], part: Range<usize>, bits: &mut BitWriter) {
+        let (last, data) = (part.end == whole.len(), &whole[part]);
+        if whole.len() < FIXED_CODES_BELOW || data.len() < 2 * MAX_HEADER_BYTES {
             bits.fixed_header(last);
             return self.write_body(data, &codes(&FIXED_LENS), &codes(&[5; DISTANCE_SYMBOLS]), bits);
         }
@@ -77,7 +79,7 @@ impl Block {
         let coded_bytes =
             counts.iter().zip(lens).map(|(&count, len)| count as usize * usize::from(len)).sum::<usize>() / 8;
         if literals * 100 > data.len() * 97 && coded_bytes * 100 > data.len() * 96 {
-            return bits.stored_block(data, last);
+            return bits.stored_blocks(data, last);
         }
         // A code needs two symbols.
         let distance_counts = std::array::from_fn(|symbol| self.distance_counts[symbol] + u32::from(symbol < 2));
@@ -97,8 +99,8 @@ impl Block {
             let run = usize::from(sequence.literals);
             if run > 256 {
                 count(&data[at..at + run / 4]);
-            } else if (index as u32).wrapping_mul(0x9e37_79b9) >> 30 == 0 {
-                // Every fourth run could fall in step with records of a fixed size.
+            } else if index % 64 < 16 {
+                // Sixteen in a row, because every fourth could fall in step with records of a fixed size.
                 count(&data[at..at + run]);
             }
             at += run + usize::from(sequence.length) + MIN_MATCH;

@@ -98,7 +98,8 @@ fn side_by_side(block: &[u8], table: &[u16; 1 << MAX_LEN], at: &mut [usize; 4], 
             break;
         }
         // A marker in the top bit moves down by as many bits as are used.
-        let mut words = bit.map(|bit| word_at(block, bit / 8) >> (bit % 8) | 1 << 63);
+        let load = |bit: usize| word_at(block, bit / 8) >> (bit % 8) | 1 << 63;
+        let mut words = [load(bit[0]), load(bit[1]), load(bit[2]), load(bit[3])];
         let mut next = |lane: usize| {
             let entry = table[words[lane] as usize % table.len()];
             words[lane] >>= entry % 64;

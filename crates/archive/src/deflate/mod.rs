@@ -15,17 +15,13 @@ pub(crate) use probe::{Method, choose_method};
 
 use crate::buffer::Buffer;
 
-/// The most that a stored block holds.
-const MAX_STORED: usize = 0xffff;
 const END_OF_BLOCK: usize = 256;
 
 /// Writes `data`, which is not empty, as stored blocks.
 pub(crate) fn store(data: &[u8], out: &mut Buffer) {
-    let blocks = data.len().div_ceil(MAX_STORED);
+    let blocks = data.len().div_ceil(bits::MAX_STORED);
     let mut bits = bits::BitWriter::new(out.room(data.len() + 5 * blocks + bits::SLACK));
-    for (index, block) in data.chunks(MAX_STORED).enumerate() {
-        bits.stored_block(block, index + 1 == blocks);
-    }
+    bits.stored_blocks(data, true);
     let len = bits.finish();
     out.advance(len);
 }

@@ -7,7 +7,7 @@ pub enum Method {
     /// Skewed bytes that do not repeat, such as floats.
     Huffman,
     /// Anything with repeats.
-    Match,
+    Match { is_text: bool },
 }
 
 const WINDOWS: usize = 32;
@@ -16,7 +16,7 @@ const SAMPLE: usize = WINDOWS * WINDOW;
 
 pub fn choose_method(data: &[u8]) -> Method {
     if data.len() < 4 * SAMPLE {
-        return Method::Match;
+        return Method::Match { is_text: false };
     }
     let (mut counts, mut seen, mut repeats) = ([0u16; 256], [0u32; 4096], 0);
     for part in data.chunks_exact(data.len() / WINDOWS).take(WINDOWS) {
@@ -27,9 +27,11 @@ pub fn choose_method(data: &[u8]) -> Method {
             *slot = word;
             counts[usize::from(four[0])] += 1;
         }
-        if repeats > SAMPLE / 100 {
-            return Method::Match;
-        }
+    }
+    if repeats > SAMPLE / 100 {
+        // Zeros do not count against text, because tar pads with them.
+        let binary: u16 = counts[1..9].iter().chain(&counts[0x80..]).sum();
+        return Method::Match { is_text: usize::from(binary) < SAMPLE / 64 };
     }
     let shares = counts.iter().filter(|&&count| count > 0).map(|&count| f32::from(count) / SAMPLE as f32);
     let bits_per_byte: f32 = shares.map(|share| -share * share.log2()).sum();

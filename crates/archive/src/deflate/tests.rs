@@ -42,10 +42,10 @@ proptest! {
     #![proptest_config(seeded(400))]
 
     #[test]
-    fn every_encoder_writes_deflate(data in prop_oneof![data(30), data(140_000)]) {
+    fn every_encoder_writes_deflate(data in prop_oneof![data(30), data(140_000)], is_text: bool) {
         let mut streams: [Buffer; 3] = Default::default();
         store(&data, &mut streams[0]);
-        Matcher::default().compress(&data, &mut streams[1]);
+        Matcher::default().compress(&data, is_text, &mut streams[1]);
         let lanes = encode_lanes(&data, &mut streams[2]);
         for stream in &streams {
             prop_assert!(inflate(stream, data.len()).as_ref() == Some(&data));
