@@ -8,9 +8,9 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 /// Work of no more steps than this is not worth a thread.
 const STEPS_ALONE: usize = 2;
-/// Each worker has a few chunks of memory, so this bounds the whole.
+/// Each worker takes up to 2 MiB, so these bound the memory, by default and at most.
 const MAX_DEFAULT_WORKERS: usize = 16;
-const MAX_WORKERS: usize = 64;
+const MAX_WORKERS: usize = 24;
 /// Descriptors that the chunks in flight may hold between them.
 const OPEN_FILES: usize = 256;
 

@@ -49,7 +49,7 @@ pub struct CreateOptions {
     pub compression: Compression,
     /// The compression level, if not the format's default.
     pub level: Option<i32>,
-    /// Threads to use, up to 64. By default, the CPUs that the process may use, up to 16.
+    /// Threads to use, up to 24. By default, the CPUs that the process may use, up to 16.
     pub jobs: Option<NonZeroUsize>,
     /// User ids on disk are `outside`, and are written as `inside`.
     pub uids: IdMap,
@@ -85,7 +85,7 @@ impl Default for CreateOptions {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ExtractOptions {
-    /// Threads to use, up to 64. By default, the CPUs that the process may use, up to 16.
+    /// Threads to use, up to 24. By default, the CPUs that the process may use, up to 16.
     pub jobs: Option<NonZeroUsize>,
     /// User ids in the archive are `inside`, and are set as `outside`.
     pub uids: IdMap,
