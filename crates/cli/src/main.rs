@@ -1,3 +1,36 @@
-//! The mountsnap command.
+//! The mountsnap command: arguments, progress, tables and exit codes.
 
-fn main() {}
+mod commands;
+mod output;
+mod progress;
+mod values;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::commands::Command;
+
+/// Checkpoint and restore Linux mount namespaces, with the content of every tmpfs
+#[derive(Parser)]
+#[command(name = "mountsnap", version, max_term_width = 100)]
+#[command(after_help = "Example:
+  mountsnap dump -t 4242 -D checkpoint
+  mountsnap restore -D checkpoint --root /srv/rootfs -- sh")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+fn main() -> ExitCode {
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        Err(error) if error.use_stderr() && commands::restore::is_running_a_command(std::env::args_os()) => {
+            // Where the message cannot be written, the status is all that is left to say.
+            let _ = error.print();
+            return commands::restore::OUR_FAILURE.into();
+        }
+        Err(error) => error.exit(),
+    };
+    command.run().into()
+}
