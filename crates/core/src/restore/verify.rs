@@ -83,8 +83,8 @@ fn judge(job: &Job, change: &Change, mount: &Mount) -> Option<(Code, &'static st
 fn comparable(job: &Job, mount: &Mount, text: &[u8]) -> (u32, BTreeSet<crate::text::Text>) {
     let (flags, listed) = options::parse(text);
     let is_comparable = |name: &[u8]| {
-        !matches!(name, b"uid" | b"gid" | b"inode32" | b"inode64")
-            && !(name == b"context" && job.options.lsm_mount_context.is_some())
+        !(matches!(name, b"uid" | b"gid" | b"inode32" | b"inode64")
+            || name == b"context" && job.options.lsm_mount_context.is_some())
     };
     // The flags of a superblock that the host shares are the host's, and the mount's own decide.
     let flags = if job.tree.superblock(mount).on_host { 0 } else { flags.bits() };

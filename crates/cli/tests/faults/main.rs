@@ -1,0 +1,8 @@
+//! Tests of faults.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+fn main() {
+    support::main(&[]);
+}
