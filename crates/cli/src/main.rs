@@ -5,6 +5,8 @@ mod output;
 mod progress;
 mod values;
 
+use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -23,6 +25,10 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
+    let words: Vec<_> = std::env::args_os().collect();
+    if let Some(arguments) = tar_arguments(&words) {
+        return Command::Tar(commands::tar::Args { arguments: arguments.to_vec() }).run().into();
+    }
     let command = match Cli::try_parse() {
         Ok(cli) => cli.command,
         Err(error) if error.use_stderr() && commands::restore::is_running_a_command(std::env::args_os()) => {
@@ -33,4 +39,14 @@ fn main() -> ExitCode {
         Err(error) => error.exit(),
     };
     command.run().into()
+}
+
+/// The arguments of a call to tar, which must reach it as they are.
+fn tar_arguments(words: &[OsString]) -> Option<&[OsString]> {
+    match words {
+        [name, arguments @ ..] if Path::new(name).ends_with("tar") => Some(arguments),
+        [_, _, only] if only == "--help" || only == "-h" => None,
+        [_, command, arguments @ ..] if command == "tar" => Some(arguments),
+        _ => None,
+    }
 }

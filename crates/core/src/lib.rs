@@ -39,6 +39,7 @@ mod plan;
 mod plugin;
 mod report;
 mod restore;
+mod tar;
 mod text;
 mod volume;
 mod worker;
@@ -59,5 +60,6 @@ pub use crate::report::{Code, Finding, Phase, Report};
 pub use crate::restore::{
     Allow, Destination, NamespaceKind, RestoreOptions, RestorePreview, Restored, preview_restore, restore,
 };
+pub use crate::tar::{TarCall, next_tar};
 pub use crate::text::Text;
 pub use crate::worker::{Monitor, Progress};

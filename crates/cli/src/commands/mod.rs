@@ -4,12 +4,14 @@ mod check;
 mod dump;
 pub mod restore;
 mod shared;
+pub mod tar;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     Dump(Box<dump::Args>),
     Restore(Box<restore::Args>),
     Check(check::Args),
+    Tar(tar::Args),
 }
 
 impl Command {
@@ -19,6 +21,7 @@ impl Command {
             Self::Dump(args) => args.run(),
             Self::Restore(args) => args.run(),
             Self::Check(args) => args.run(),
+            Self::Tar(args) => args.run(),
         }
         .unwrap_or_else(|failure| failure.exit(1))
     }
