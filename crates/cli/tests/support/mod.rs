@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
 #[allow(unused_imports)]
-pub use self::sandbox::{DUMP, RESTORE, Sandbox, make_root};
+pub use self::sandbox::{CLOSE_ALL, DUMP, RESTORE, Sandbox, describe_mounts, make_root};
 
 pub const MOUNTSNAP: &str = env!("CARGO_BIN_EXE_mountsnap");
 const CHOSEN: &str = "MOUNTSNAP_TEST";
@@ -62,6 +62,11 @@ fn run_outside(name: &str) -> Result<Completion, Failed> {
 }
 
 fn run_inside(test: fn()) {
+    #[allow(unsafe_code)]
+    // SAFETY: nothing of ours is open yet. A descriptor that was inherited would end up in the sandboxes.
+    unsafe {
+        libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0)
+    };
     let scratch = std::env::current_dir().unwrap();
     sh("mount -t tmpfs -o mode=755 scratch \"$PWD\"");
     std::env::set_current_dir(scratch).unwrap();

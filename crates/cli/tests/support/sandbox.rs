@@ -7,6 +7,8 @@ use super::{bash, sh, wait_until};
 /// The flags that dump and restore need for every [`Sandbox`].
 pub const DUMP: &str = "--external 'mnt[/usr]:usr'";
 pub const RESTORE: &str = "--root root --external 'mnt[usr]:/usr'";
+/// The end of a script for a sandbox that CRIU is to dump, which refuses descriptors that lead outside.
+pub const CLOSE_ALL: &str = "exec <&- >&- 2>&-";
 
 /// Makes a root directory whose programs are those of a `/usr` that is mounted in it.
 pub fn make_root(path: &str) {
@@ -116,33 +118,8 @@ impl Sandbox {
         sh(&self.inside(script))
     }
 
-    /// Its mountinfo, sorted by place, with each id replaced by the place where it first appears.
     pub fn mounts(&self) -> Vec<String> {
-        let text =
-            String::from_utf8_lossy(&std::fs::read(format!("/proc/{}/mountinfo", self.pid)).unwrap()).into_owned();
-        let lines: HashMap<_, Vec<_>> =
-            text.lines().map(|line| (line.split(' ').next().unwrap(), line.split(' ').collect())).collect();
-        let place = |line| {
-            let chain = std::iter::successors(Some(line), |line: &&Vec<&str>| {
-                lines.get(line[1]).filter(|parent| parent[0] != line[0])
-            });
-            chain.map(|line| line[4]).collect::<Vec<_>>().into_iter().rev().collect::<Vec<_>>().join(" > ")
-        };
-        let mut placed: Vec<_> = lines.values().map(|line| (place(line), line)).collect();
-        placed.sort();
-        let mut first_seen = HashMap::new();
-        let describe = |(place, line): (String, &Vec<&str>)| {
-            let mut name = |id: String| first_seen.entry(id).or_insert(place.clone()).clone();
-            let mut words = vec![format!("{place}: device of ({})", name(line[2].into())), line[3].into()];
-            for word in line[5..].iter().filter(|word| !word.starts_with("propagate_from:")) {
-                words.push(match word.split_once(':') {
-                    Some((tie @ ("shared" | "master"), group)) => format!("{tie} with ({})", name(group.into())),
-                    _ => word.to_string(),
-                });
-            }
-            words.join(" ")
-        };
-        placed.into_iter().map(describe).collect()
+        describe_mounts(&String::from_utf8_lossy(&std::fs::read(format!("/proc/{}/mountinfo", self.pid)).unwrap()))
     }
 
     pub fn stop(self) {
@@ -153,4 +130,33 @@ impl Sandbox {
             std::fs::read_link(format!("/proc/{pid}/ns/mnt")).is_err()
         });
     }
+}
+
+/// Mountinfo sorted by place, with each id replaced by the place where it first appears. Several namespaces may follow
+/// one another.
+pub fn describe_mounts(text: &str) -> Vec<String> {
+    let lines: Vec<Vec<_>> = text.lines().map(|line| line.split(' ').collect()).collect();
+    let by_id: HashMap<_, _> = lines.iter().map(|line| (line[0], line)).collect();
+    let parent = |line: &Vec<&str>| by_id.get(line[1]).copied().filter(|parent| parent[0] != line[0]);
+    let roots: Vec<_> = lines.iter().filter(|line| parent(line).is_none()).collect();
+    let place = |line: &Vec<&str>| {
+        let chain: Vec<_> = std::iter::successors(Some(by_id[line[0]]), |line| parent(line)).collect();
+        let namespace = roots.iter().position(|root| root[0] == chain[chain.len() - 1][0]).unwrap();
+        format!("{namespace} {}", chain.iter().rev().map(|line| line[4]).collect::<Vec<_>>().join(" > "))
+    };
+    let mut placed: Vec<_> = lines.iter().map(|line| (place(line), line)).collect();
+    placed.sort();
+    let mut first_seen = HashMap::new();
+    let describe = |(place, line): (String, &Vec<&str>)| {
+        let mut name = |id: String| first_seen.entry(id).or_insert(place.clone()).clone();
+        let mut words = vec![format!("{place}: device of ({})", name(line[2].into())), line[3].into()];
+        for word in line[5..].iter().filter(|word| !word.starts_with("propagate_from:")) {
+            words.push(match word.split_once(':') {
+                Some((tie @ ("shared" | "master"), group)) => format!("{tie} with ({})", name(group.into())),
+                _ => word.to_string(),
+            });
+        }
+        words.join(" ")
+    };
+    placed.into_iter().map(describe).collect()
 }
