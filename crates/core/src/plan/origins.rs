@@ -283,7 +283,7 @@ impl<'a> Draft<'a> {
         let mut recursive = false;
         if let Source::Host { supplied, holder } = &self.origins.sources[source]
             && self.host_is_locked
-            && !self.survey.unlocked.contains(&holder.id)
+            && (self.copies_host || !self.survey.unlocked.contains(&holder.id))
         {
             let (holder, top, whole) = (*holder, path::join(&supplied.path, &below), supplied.path.clone());
             let has_submounts = |top: &[u8]| {

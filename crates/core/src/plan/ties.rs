@@ -109,11 +109,18 @@ impl<'a> Draft<'a> {
         let is_shared = |mount: &Mount| {
             self.origins.supplied(mount).and(self.origins.holder(mount)).is_some_and(|holder| holder.shared.is_some())
         };
-        let stray = members.iter().find(|mount| self.copies_host || !is_shared(mount));
+        // Copies of locked submounts would be peers of the host's too, and unmounting them would reach it.
+        let has_submounts = |mount: &Mount| match self.origins.of.get(&mount.id) {
+            Some(Origin::Bound { source, .. }) => self.origins.recursive.contains(source),
+            _ => false,
+        };
+        let stray = members.iter().find(|mount| self.copies_host || !is_shared(mount) || has_submounts(mount));
         match (stray, self.tree.snapshot.written_by_criu) {
             (Some(mount), false) => {
                 let why = if self.copies_host {
                     "a user namespace cannot join the host's groups"
+                } else if has_submounts(mount) {
+                    "its source has locked submounts"
                 } else {
                     "its source is now private"
                 };

@@ -13,6 +13,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::common::Visit;
+use super::origins::{Origin, Source};
 use super::recipes::cannot_make;
 use super::step::{IfMissing, Name, Place, Step};
 use super::ties::{Anchor, Master, Ties};
@@ -39,7 +40,7 @@ impl<'a> Draft<'a> {
         let (owner, sources) = (self.identity.foreign(owner), self.source_steps());
         self.steps.push(Step::OpenYard { detached: false, owner });
         self.steps.extend(sources);
-        let of_host = self.v1_anchors();
+        let anchors = self.v1_anchors();
         for namespace in self.namespaces.clone() {
             self.steps.push(Step::OpenStage { namespace: namespace.id });
             let (mut tops, mut covered) = (HashMap::new(), HashSet::new());
@@ -48,7 +49,7 @@ impl<'a> Draft<'a> {
             }) {
                 match visit {
                     Visit::Enter(mount) => {
-                        if let Some(why) = self.v1_obstacle(mount, &covered, &of_host) {
+                        if let Some(why) = self.v1_obstacle(mount, &covered, &anchors) {
                             self.problems
                                 .push(cannot_make(mount, format!("engine v1 cannot express it: {why}")).remedy(USE_V2));
                         }
@@ -69,17 +70,13 @@ impl<'a> Draft<'a> {
         Assembly::Staged("engine v1 mounts by path")
     }
 
-    /// Returns the anchors that are peers of the host's mounts.
-    fn v1_anchors(&mut self) -> HashSet<Name> {
-        let mut of_host = HashSet::new();
+    fn v1_anchors(&mut self) -> HashMap<Name, Anchor> {
+        let mut anchors = HashMap::new();
         for (index, anchor) in std::mem::take(&mut self.groups.anchors).into_iter().enumerate() {
             let name = Name::Anchor(index);
             match anchor {
-                Anchor::OfHost(source) => {
-                    self.supply_peer(name, source);
-                    of_host.insert(name);
-                }
-                Anchor::New { source, master } => {
+                Anchor::OfHost(source) => self.supply_peer(name, source),
+                Anchor::New { source, ref master } => {
                     let (from, how) = match master {
                         Master::Anchor(anchor) => (anchor.parent, Propagation::Slave),
                         Master::Host => (Name::Source(source), Propagation::Slave),
@@ -96,8 +93,9 @@ impl<'a> Draft<'a> {
                     self.steps.push(Step::Park { name });
                 }
             }
+            anchors.insert(name, anchor);
         }
-        of_host
+        anchors
     }
 
     fn v1_enter(&mut self, mount: &'a Mount, tops: &mut HashMap<MountId, &'a Mount>, covered: &mut HashSet<MountId>) {
@@ -147,11 +145,28 @@ impl<'a> Draft<'a> {
         }
     }
 
+    /// A bind of an anchor brings the locked submounts of the anchor's source, and not those of its own.
+    fn anchor_has_other_submounts(&self, mount: &Mount, anchors: &HashMap<Name, Anchor>) -> bool {
+        let (
+            Some(Ties::Peer(anchor) | Ties::Alone { master: Master::Anchor(anchor), .. }),
+            Some(Origin::Bound { source: own, recursive, .. }),
+        ) = (self.groups.of.get(&mount.id), self.origins.of.get(&mount.id))
+        else {
+            return false;
+        };
+        let holder = |source: &usize| match self.origins.sources[*source] {
+            Source::Host { holder, .. } => Some(holder.id),
+            _ => None,
+        };
+        let (Anchor::OfHost(source) | Anchor::New { source, .. }) = &anchors[&anchor.parent];
+        holder(source) != holder(own) && (*recursive || self.origins.recursive.contains(source))
+    }
+
     fn v1_obstacle(
         &self,
         mount: &'a Mount,
         covered: &HashSet<MountId>,
-        of_host: &HashSet<Name>,
+        anchors: &HashMap<Name, Anchor>,
     ) -> Option<&'static str> {
         let holder = self.origins.holder(mount);
         // The only locks that come about are those on the host's mounts, and the kernel's own on proc and sysfs.
@@ -172,8 +187,11 @@ impl<'a> Draft<'a> {
                 Some("it is idmapped")
             }
             _ if covered.contains(&mount.parent) => Some("a locked mount of the host covers its parent"),
-            _ if self.anchor_of_parent(mount).is_some_and(|anchor| of_host.contains(&anchor.parent)) => {
+            _ if self.anchor_of_parent(mount).is_some_and(|at| matches!(anchors[&at.parent], Anchor::OfHost(_))) => {
                 Some("mounting it would reach its parent's peer on the host")
+            }
+            _ if self.anchor_has_other_submounts(mount, anchors) => {
+                Some("its peers or its master come from a mount of the host that has other locked submounts")
             }
             _ => None,
         }

@@ -168,7 +168,7 @@ impl<'a> Draft<'a> {
             match visit {
                 Visit::Enter(mount) => {
                     // The old root is put on top of the new one, so what covers that has to wait.
-                    let covers_root = mount.parent == root.id && mount.mountpoint == root.mountpoint;
+                    let covers_root = self.tree.cover(root).is_some_and(|cover| cover.id == mount.id);
                     self.steps.extend(pivot.take_if(|_| covers_root));
                     self.v2_enter(mount, clusters);
                     self.steps.extend(pivot.take_if(|_| !is_offline));
