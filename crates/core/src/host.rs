@@ -71,4 +71,14 @@ impl<'a> HostMounts<'a> {
             .find_map(path_through)
             .or_else(|| candidates.clone().find_map(path_through))
     }
+
+    /// The mountpoint of a stack on the host in which `mount` is, and how many mounts lie over it there.
+    pub fn place_in_stack(&self, mount: &Mount) -> Option<(Text, usize)> {
+        self.by_root.get(&(mount.device, &*mount.root)).filter(|_| !mount.deleted)?.iter().find_map(|&holder| {
+            let top = self.tree.resolve(&holder.mountpoint);
+            let depth = std::iter::successors(Some(holder), |lower| self.tree.cover(lower))
+                .position(|layer| layer.id == top.id)?;
+            Some((holder.mountpoint.clone(), depth))
+        })
+    }
 }

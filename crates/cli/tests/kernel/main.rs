@@ -6,6 +6,7 @@ mod destinations;
 mod dumping;
 mod engines;
 mod filesystems;
+mod hosts;
 mod library;
 mod plugins;
 mod rootless;
@@ -26,6 +27,7 @@ fn main() {
         filesystems::TESTS,
         plugins::TESTS,
         another_host::TESTS,
+        hosts::TESTS,
         library::TESTS,
     ]);
 }

@@ -10,8 +10,6 @@ pub const TESTS: &[Test] = crate::tests![
     the_demo_runs,
 ];
 
-const AS_USER: &str = "setpriv --reuid 1234 --regid 1234 --clear-groups";
-
 /// Starts `command`, which ends in `sleep`, as the user, and returns the first process below it in a namespace of its own.
 fn start(command: &str) -> Sandbox {
     sh("chown 1234:1234 .");

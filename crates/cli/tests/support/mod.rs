@@ -12,6 +12,8 @@ use libtest_mimic::{Arguments, Completion, Failed, Trial};
 pub use self::sandbox::{CLOSE_ALL, DUMP, RESTORE, Sandbox, describe_mounts, make_root};
 
 pub const MOUNTSNAP: &str = env!("CARGO_BIN_EXE_mountsnap");
+/// Runs the rest of a command line as an ordinary user.
+pub const AS_USER: &str = "setpriv --reuid 1234 --regid 1234 --clear-groups";
 const CHOSEN: &str = "MOUNTSNAP_TEST";
 const SKIPPED: i32 = 77;
 

@@ -104,18 +104,21 @@ pub fn find_externals(
     let mut keys = FoundKeys::new(kept);
     let mut supplies = HashMap::new();
     for mount in found {
-        let (key, host_path) =
-            (keys.assign(mount), host.path_to(mount).filter(|_| !filesystems::is_terminal(full, mount)));
+        let place = host.path_to(mount).map(|path| (path, 0)).or_else(|| host.place_in_stack(mount));
+        let (host_path, beneath) = place.filter(|_| !filesystems::is_terminal(full, mount)).unzip();
+        let key = keys.assign(mount);
         let noted = host_path.as_ref().map(|path| format!("; on this host it is {path:?}")).unwrap_or_default();
         report.notices.push(Finding::about(
             mount,
             Code::ExternalFound,
             format!("is external, with the key {key:?}{noted}"),
         ));
-        supplies.insert(mount.id, Supply::Found { key, host_path });
+        supplies.insert(mount.id, (Supply::Found { key, host_path }, beneath.unwrap_or(0)));
     }
     for mount in &mut kept.mounts {
-        mount.extra.supply = supplies.remove(&mount.id).or(mount.extra.supply.take());
+        if let Some((supply, beneath)) = supplies.remove(&mount.id) {
+            (mount.extra.supply, mount.extra.beneath) = (Some(supply), beneath);
+        }
     }
 }
 

@@ -152,6 +152,9 @@ pub struct Mount {
 pub struct Extra {
     #[serde(skip_serializing_if = "is_default")]
     pub supply: Option<Supply>,
+    /// For an external that was found: how many of the host's mounts lay over it, at the path that is noted.
+    #[serde(skip_serializing_if = "is_default")]
+    pub beneath: usize,
     /// It cannot be unmounted apart from its parent.
     #[serde(skip_serializing_if = "is_default")]
     pub locked: bool,

@@ -125,7 +125,10 @@ impl<'a> Draft<'a> {
         for (index, source) in self.origins.sources.iter().enumerate() {
             let (name, recursive) = (Name::Source(index), self.origins.recursive.contains(&index));
             if let Source::Host { supplied, holder } = source {
-                all.push(Step::Supply { name, path: supplied.path.clone(), recursive });
+                all.push(match (self.origins.beneath.get(&index), supplied.path.clone()) {
+                    (Some(&depth), path) => Step::SupplyCovered { name, path, depth },
+                    (None, path) => Step::Supply { name, path, recursive },
+                });
                 // As a slave it still knows the host's group, but nothing that is mounted on a bind of it reaches the host.
                 all.extend((recursive || holder.shared.is_some()).then_some(Step::Propagate {
                     name,

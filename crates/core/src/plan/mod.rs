@@ -2,6 +2,7 @@
 
 mod common;
 mod identity;
+mod needs;
 mod origins;
 mod recipes;
 mod step;
@@ -16,9 +17,10 @@ use std::fmt::{self, Display};
 use serde::{Deserialize, Serialize};
 
 pub use self::identity::Identity;
+pub use self::needs::{Need, Purpose};
 use self::origins::Origins;
 pub use self::step::{IfMissing, Layer, Name, Place, Recipe, Step};
-pub use self::survey::{Need, Purpose, Supplied, Survey};
+pub use self::survey::{Supplied, Survey};
 use self::ties::Groups;
 use crate::error::{Error, ErrorKind, Result};
 use crate::filesystems;

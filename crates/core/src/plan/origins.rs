@@ -2,8 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::survey::{Need, Purpose, Supplied};
-use super::{Draft, recipes};
+use super::survey::Supplied;
+use super::{Draft, Engine, recipes};
 use crate::error::{Error, ErrorKind, Result};
 use crate::filesystems::{self, Method};
 use crate::model::{Device, Fate, Fates, Ghost, Mount, MountId, Supply, path};
@@ -39,7 +39,9 @@ pub struct Origins<'a> {
     pub volumes: Vec<(&'a Mount, Supplied)>,
     /// The mounts that are bound from the host's although nobody supplied that.
     pub unasked: HashSet<MountId>,
-    by_path: HashMap<Text, usize>,
+    /// The sources that lie under this many other mounts at their path.
+    pub beneath: HashMap<usize, usize>,
+    by_path: HashMap<(Text, MountId), usize>,
     by_superblock: HashMap<(Device, &'a [u8]), usize>,
     used_keys: HashSet<Text>,
     /// For each dumped file system, the first external on it and the host's file system that it now comes from.
@@ -50,7 +52,7 @@ pub struct Origins<'a> {
 
 impl<'a> Origins<'a> {
     pub fn host_source(&mut self, supplied: &Supplied, holder: &'a Mount) -> usize {
-        *self.by_path.entry(supplied.path.clone()).or_insert_with(|| {
+        *self.by_path.entry((supplied.path.clone(), holder.id)).or_insert_with(|| {
             self.sources.push(Source::Host { supplied: supplied.clone(), holder });
             self.sources.len() - 1
         })
@@ -179,7 +181,8 @@ impl<'a> Draft<'a> {
         let Some(supplied) = self.survey.noted.get(path) else {
             return Ok(Err(format!("{flag}, or --external 'mnt[]' to trust the image's {path:?}")));
         };
-        let source = self.host_source(supplied).map_err(|error| error.remedy(format!("pass {flag} for {mount}")))?;
+        let source = self.host_source(supplied).and_then(|top| self.source_beneath(mount, top));
+        let source = source.map_err(|error| error.remedy(format!("pass {flag} for {mount}")))?;
         self.report.notices.push(Finding::about(
             mount,
             Code::PathTrusted,
@@ -217,6 +220,23 @@ impl<'a> Draft<'a> {
                 .cause("it is on a mount of another namespace")
         })?;
         Ok(self.origins.host_source(supplied, holder))
+    }
+
+    /// The source for an external that other mounts of the host covered, given the top of that stack.
+    fn source_beneath(&mut self, mount: &Mount, top: usize) -> Result<usize> {
+        let (Source::Host { supplied, holder }, depth @ 1..) = (&self.origins.sources[top], mount.extra.beneath) else {
+            return Ok(top);
+        };
+        let stack = std::iter::successors(Some(*holder), |upper| self.host.parent(upper));
+        let covered = stack.take_while(|layer| layer.mountpoint == supplied.path).nth(depth);
+        let Some(holder) = covered.filter(|_| self.engine == Engine::V2 && !self.host_is_locked) else {
+            let why =
+                format!("it lay under another mount at the host's {:?}, and cannot be found there", supplied.path);
+            return Err(recipes::cannot_make(mount, why));
+        };
+        let source = self.origins.host_source(&Supplied { holder: holder.id, ..supplied.clone() }, holder);
+        self.origins.beneath.insert(source, depth);
+        Ok(source)
     }
 
     fn note_external(&mut self, mount: &'a Mount, source: usize) {
@@ -324,48 +344,6 @@ impl<'a> Draft<'a> {
                 }
             }
         }
-    }
-
-    /// What must exist in the supplied sources.
-    pub fn needs(&self) -> Vec<Need> {
-        let refilled: HashSet<_> = self.origins.volumes.iter().map(|(_, supplied)| &supplied.path).collect();
-        let checkable = |mount: &Mount| {
-            let is_fixed = !filesystems::varies_by_kernel(&self.tree.superblock(mount).fstype);
-            self.origins.supplied(mount).filter(|(supplied, _)| is_fixed && !refilled.contains(&supplied.path))
-        };
-        let volume = |(mount, supplied): &(&Mount, Supplied)| Need {
-            mount: mount.id,
-            source: supplied.clone(),
-            below: Text::default(),
-            purpose: Purpose::Volume,
-        };
-        let mut needs: Vec<_> = self.origins.volumes.iter().map(volume).collect();
-        for mount in self
-            .mounts()
-            .into_iter()
-            .filter(|mount| !self.origins.is_inherited(mount) && !self.excused.contains(&mount.id))
-        {
-            let mut need = |source: &Supplied, below, purpose| {
-                needs.push(Need { mount: mount.id, source: source.clone(), below, purpose })
-            };
-            if let Some((source, below)) = checkable(mount).filter(|(_, below)| !below.is_empty()) {
-                need(source, below.clone(), Purpose::BindSource);
-            }
-            let directory = match self.origins.supplied(mount) {
-                Some((supplied, below)) => below.is_empty().then_some(supplied.is_directory),
-                None => (self.origins.is_made(mount) && &*mount.root == b"/").then_some(true),
-            };
-            match self.tree.parent(mount).map(checkable) {
-                Some(Some((source, below))) => {
-                    need(source, path::join(below, self.tree.place(mount)), Purpose::Mountpoint { directory })
-                }
-                None if directory == Some(false) => self.origins.supplied(mount).into_iter().for_each(|(source, _)| {
-                    need(source, Text::default(), Purpose::Root);
-                }),
-                _ => {}
-            }
-        }
-        needs
     }
 }
 

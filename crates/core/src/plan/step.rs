@@ -82,6 +82,12 @@ pub enum Step {
         path: Text,
         recursive: bool,
     },
+    /// The same for the mount that lies under `depth` others there.
+    SupplyCovered {
+        name: Name,
+        path: Text,
+        depth: usize,
+    },
     /// Makes a superblock, and parks it.
     Create {
         name: Name,
@@ -210,6 +216,7 @@ impl Step {
             OpenStage { namespace } => [Some(Name::Stage(*namespace)), None],
             Split { name, namespace, .. } => [Some(*name), Some(Name::Stage(*namespace))],
             Supply { name, .. }
+            | SupplyCovered { name, .. }
             | Create { name, .. }
             | CreateInside { name, .. }
             | Fill { name, .. }
@@ -246,6 +253,9 @@ impl Step {
             OpenYard { owner, .. } => format!("make a yard in a private staging namespace{}", owned(owner)),
             Supply { name, path, recursive } => {
                 format!("bind the host's {path:?} as {name}{}", with_submounts(recursive))
+            }
+            SupplyCovered { name, path, depth } => {
+                format!("bind what lies {depth} below the host's {path:?} as {name}")
             }
             Create { name, mount, recipe } | CreateInside { name, mount, recipe, .. } => {
                 let Recipe { fstype, options, owner, .. } = &**recipe;

@@ -39,25 +39,3 @@ pub struct Survey {
     /// The maps of the user namespace to join.
     pub joined_user: Option<IdMaps>,
 }
-
-/// A path that must exist below a supplied source.
-#[derive(Debug)]
-pub struct Need {
-    pub mount: MountId,
-    pub source: Supplied,
-    pub below: Text,
-    pub purpose: Purpose,
-}
-
-#[derive(Debug)]
-pub enum Purpose {
-    /// For a directory or for a file, where that is known.
-    Mountpoint {
-        directory: Option<bool>,
-    },
-    BindSource,
-    /// The source is the root of a namespace, so it must be a directory.
-    Root,
-    /// The source is a volume to refill.
-    Volume,
-}

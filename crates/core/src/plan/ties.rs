@@ -109,21 +109,21 @@ impl<'a> Draft<'a> {
         let is_shared = |mount: &Mount| {
             self.origins.supplied(mount).and(self.origins.holder(mount)).is_some_and(|holder| holder.shared.is_some())
         };
-        // Copies of locked submounts would be peers of the host's too, and unmounting them would reach it.
-        let has_submounts = |mount: &Mount| match self.origins.of.get(&mount.id) {
-            Some(Origin::Bound { source, .. }) => self.origins.recursive.contains(source),
-            _ => false,
+        let obstacle = |mount: &Mount| match self.origins.of.get(&mount.id) {
+            _ if self.copies_host => Some("a user namespace cannot join the host's groups"),
+            _ if !is_shared(mount) => Some("its source is now private"),
+            // Copies of locked submounts would be peers of the host's too, and unmounting them would reach it.
+            Some(Origin::Bound { source, .. }) if self.origins.recursive.contains(source) => {
+                Some("its source has locked submounts")
+            }
+            Some(Origin::Bound { source, .. }) if self.origins.beneath.contains_key(source) => {
+                Some("its source is covered")
+            }
+            _ => None,
         };
-        let stray = members.iter().find(|mount| self.copies_host || !is_shared(mount) || has_submounts(mount));
+        let stray = members.iter().find_map(|mount| Some((mount, obstacle(mount)?)));
         match (stray, self.tree.snapshot.written_by_criu) {
-            (Some(mount), false) => {
-                let why = if self.copies_host {
-                    "a user namespace cannot join the host's groups"
-                } else if has_submounts(mount) {
-                    "its source has locked submounts"
-                } else {
-                    "its source is now private"
-                };
+            (Some((mount, why)), false) => {
                 self.warn(
                     mount,
                     Code::PropagationDiffers,

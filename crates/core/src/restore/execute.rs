@@ -142,6 +142,7 @@ impl<'a> Executor<'a> {
                 let bind = open_supplied(path).and_then(|source| self.yard()?.bind(source, *recursive));
                 self.hold(*name, bind.bare()?, Room::Yard)
             }
+            Step::SupplyCovered { name, path, depth } => self.hold(*name, self.uncover(path, *depth)?, Room::Yard),
             Step::Create { name, recipe, .. } => self.create(*name, recipe),
             Step::CreateInside { name, recipe, layers, .. } => self.create_inside(*name, recipe, layers),
             Step::Fill { name, mount, creator, allow_devices } => {

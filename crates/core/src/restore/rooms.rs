@@ -1,17 +1,19 @@
 //! The steps that make mount namespaces.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::thread::UnshareFlags;
 
-use super::Destination;
 use super::execute::{Bare, Built, Executor, Room};
 use super::yard::Yard;
+use super::{Destination, open_supplied};
 use crate::error::{Context, Result};
+use crate::kernel::classic::Propagation;
 use crate::kernel::process::fds_from_child;
 use crate::kernel::{classic, file, mount, namespace};
 use crate::model::{MountFlags, NamespaceId, UserId};
 use crate::plan::{Name, Step};
+use crate::text::Text;
 
 /// Where the old root waits, on a stage, until it is unmounted.
 const PUT_OLD: &str = "old";
@@ -59,6 +61,20 @@ impl Executor<'_> {
         self.yard =
             Some(if detached { Yard::detached(proc) } else { Yard::staged(proc, self.job.plan.engine) }?.into());
         Ok(())
+    }
+
+    /// Binds a covered mount of the host, from a copy whose mounts are slaves: they keep their ties, and pass no unmount on.
+    pub fn uncover(&self, path: &Text, depth: usize) -> Result<OwnedFd> {
+        let proc = self.job.proc;
+        let [bind] = fds_from_child(|| {
+            namespace::copy_mounts()?;
+            file::open_path("/".as_ref())
+                .and_then(|root| classic::propagate(proc, root, Propagation::Slave, true))
+                .bare()?;
+            (0..depth).try_for_each(|_| classic::unmount(proc, open_supplied(path)?)).bare()?;
+            Ok([open_supplied(path).and_then(|source| mount::clone(source, false)).bare()?])
+        })?;
+        Ok(bind)
     }
 
     /// Of all descriptors, only the root and the working directory follow into a copy of a namespace.
