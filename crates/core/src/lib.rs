@@ -27,6 +27,7 @@
 mod archive;
 mod capture;
 mod error;
+pub mod examine;
 mod fate;
 mod filesystems;
 mod guardian;

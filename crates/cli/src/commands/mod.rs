@@ -1,15 +1,20 @@
 //! One module for each command.
 
 mod check;
+mod diff;
 mod dump;
 pub mod restore;
 mod shared;
+mod show;
+mod source;
 pub mod tar;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     Dump(Box<dump::Args>),
     Restore(Box<restore::Args>),
+    Show(show::Args),
+    Diff(diff::Args),
     Check(check::Args),
     Tar(tar::Args),
 }
@@ -20,6 +25,8 @@ impl Command {
         match self {
             Self::Dump(args) => args.run(),
             Self::Restore(args) => args.run(),
+            Self::Show(args) => args.run(),
+            Self::Diff(args) => args.run(),
             Self::Check(args) => args.run(),
             Self::Tar(args) => args.run(),
         }

@@ -81,7 +81,6 @@ pub(crate) enum Mode {
     /// Writes nothing, freezes nothing and calls no plugin.
     Look,
     /// Writes the archives in spite of blockers, for a reader that has the snapshot already.
-    #[allow(dead_code)]
     Content,
 }
 

@@ -113,14 +113,19 @@ pub fn propagation(mount: &Mount) -> String {
     if tags.is_empty() { "private".into() } else { tags.join(" ") }
 }
 
-fn locks(mount: &Mount) -> String {
+/// What is locked: the mount itself, and which of its flags.
+pub fn locked(mount: &Mount) -> Vec<&'static str> {
     let flags = mount.extra.locked_flags.into_iter().flat_map(|flags| flags.words().chain(["atime"]));
-    let locks: Vec<_> = mount.extra.locked.then_some("mount").into_iter().chain(flags).collect();
+    mount.extra.locked.then_some("mount").into_iter().chain(flags).collect()
+}
+
+fn locks(mount: &Mount) -> String {
+    let locks = locked(mount);
     if locks.is_empty() { "none".into() } else { locks.join(",") }
 }
 
 /// A one-to-one relation between the ids of two trees, learnt as they are met.
-struct Pairing<T> {
+pub struct Pairing<T> {
     forward: HashMap<T, T>,
     backward: HashMap<T, T>,
 }
@@ -132,7 +137,7 @@ impl<T> Default for Pairing<T> {
 }
 
 impl<T: Copy + Eq + Hash> Pairing<T> {
-    fn agree(&mut self, old: Option<T>, new: Option<T>) -> bool {
+    pub fn agree(&mut self, old: Option<T>, new: Option<T>) -> bool {
         let (Some(old), Some(new)) = (old, new) else { return old == new };
         if !self.forward.contains_key(&old) && !self.backward.contains_key(&new) {
             self.forward.insert(old, new);
