@@ -29,7 +29,7 @@ fn main() -> ExitCode {
     if let Some(arguments) = tar_arguments(&words) {
         return Command::Tar(commands::tar::Args { arguments: arguments.to_vec() }).run().into();
     }
-    let command = match Cli::try_parse() {
+    let command = match Cli::try_parse_from(spell_out_hook(words)) {
         Ok(cli) => cli.command,
         Err(error) if error.use_stderr() && commands::restore::is_running_a_command(std::env::args_os()) => {
             // Where the message cannot be written, the status is all that is left to say.
@@ -49,4 +49,14 @@ fn tar_arguments(words: &[OsString]) -> Option<&[OsString]> {
         [_, command, arguments @ ..] if command == "tar" => Some(arguments),
         _ => None,
     }
+}
+
+/// Turns `mountsnap-hook` into `mountsnap hook`, and gives either the flags that the environment holds.
+fn spell_out_hook(words: Vec<OsString>) -> Vec<OsString> {
+    let flags = match &words[..] {
+        [name, flags @ ..] if Path::new(name).ends_with("mountsnap-hook") => flags,
+        [_, command, flags @ ..] if command == "hook" => flags,
+        _ => return words,
+    };
+    [&["mountsnap".into(), "hook".into()], &commands::hook::flags_from_environment()[..], flags].concat()
 }

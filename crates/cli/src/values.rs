@@ -55,6 +55,13 @@ pub fn dump_external(value: &[u8]) -> Parsed<External> {
     }
 }
 
+pub fn volume_source(value: &[u8]) -> Parsed<(Text, PathBuf)> {
+    match external(value) {
+        Ok(External::Mount(key, source)) => Ok((key, source.as_path().into())),
+        _ => Err("expected mnt[KEY]:SOURCE".into()),
+    }
+}
+
 pub fn device_number(name: &[u8]) -> Option<(u32, u32)> {
     let (major, minor) = split(name, "/")?;
     Some((number(major).filter(|major| *major < 1 << 12)?, number(minor).filter(|minor| *minor < 1 << 20)?))

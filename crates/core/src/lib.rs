@@ -25,12 +25,14 @@
 //! system's does.
 
 mod archive;
+mod bundle;
 mod capture;
 mod error;
 pub mod examine;
 mod fate;
 mod filesystems;
 mod guardian;
+mod hook;
 mod host;
 mod image;
 mod kernel;
@@ -50,6 +52,7 @@ pub use mountsnap_archive::Compression;
 pub use crate::capture::{DumpOptions, DumpPreview, Freeze, dump, preview_dump};
 pub use crate::error::{Error, ErrorKind, Problem, Result};
 pub use crate::fate::{Fate, MountFate};
+pub use crate::hook::{HookOptions, hook};
 pub use crate::host::NamespaceRef;
 pub use crate::kernel::features::Features;
 pub use crate::kernel::plugin::load_criu_plugins;

@@ -15,8 +15,9 @@ use crate::values::{self, External, bytes};
 /// The tree is held still while it is read, and then runs on. A PATH names the mount that is visible there in the root
 /// namespace; @ID names any mount by its id.
 #[derive(clap::Args)]
-#[command(after_help = "Example:
-  mountsnap dump -t 4242 -D checkpoint --external 'mnt[/data]:data' --save-volume /dev/shm")]
+#[command(after_help = "Examples:
+  mountsnap dump -t 4242 -D checkpoint --external 'mnt[/data]:data' --save-volume /dev/shm
+  mountsnap dump -t 4242 -D checkpoint --bundle /srv/web")]
 pub struct Args {
     /// The root of the process tree
     #[arg(short = 't', long = "tree", value_name = "PID", value_parser = clap::value_parser!(u32).range(1..=i32::MAX.into()))]
@@ -24,6 +25,9 @@ pub struct Args {
     /// The image directory, which is made if it is missing
     #[arg(short = 'D', long, value_name = "DIR", required_unless_present = "dry_run")]
     images_dir: Option<PathBuf>,
+    /// Declare the externals that DIR/config.json lists, with runc's keys
+    #[arg(short, long, value_name = "DIR")]
+    bundle: Option<PathBuf>,
     /// What restore will be given: mnt[PATH]:KEY for a mount, dev[MAJOR/MINOR]:KEY for a block device
     #[arg(long, value_name = "SPEC", value_parser = bytes(values::dump_external))]
     external: Vec<External>,
@@ -105,6 +109,7 @@ impl Args {
                 External::Found => options.found_by_path = true,
             }
         }
+        options.bundle = self.bundle.clone();
         options.skip = self.skip_mnt.clone();
         options.save_volumes = self.save_volume.clone();
         options.freeze = self

@@ -3,6 +3,7 @@
 mod check;
 mod diff;
 mod dump;
+pub mod hook;
 pub mod restore;
 mod shared;
 mod show;
@@ -15,6 +16,7 @@ pub enum Command {
     Restore(Box<restore::Args>),
     Show(show::Args),
     Diff(diff::Args),
+    Hook(hook::Args),
     Check(check::Args),
     Tar(tar::Args),
 }
@@ -27,6 +29,7 @@ impl Command {
             Self::Restore(args) => args.run(),
             Self::Show(args) => args.run(),
             Self::Diff(args) => args.run(),
+            Self::Hook(args) => args.run(),
             Self::Check(args) => args.run(),
             Self::Tar(args) => args.run(),
         }

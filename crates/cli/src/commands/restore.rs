@@ -26,7 +26,7 @@ pub const OUR_FAILURE: u8 = 125;
 #[command(group = clap::ArgGroup::new("goal").args(["command", "detach", "pin", "into", "dry_run"]).multiple(true).required(true))]
 #[command(after_help = "Examples:
   mountsnap restore -D checkpoint --root /srv/rootfs --external 'mnt[data]:/srv/data' -- sh
-  mountsnap restore -D checkpoint --root /srv/rootfs -d --pidfile sandbox.pid
+  mountsnap restore -D checkpoint --bundle /srv/web -d --pidfile sandbox.pid
 
 Exit status: 0, or 1 on failure and 2 for bad usage. With a COMMAND: its own status, 128+N for
 signal N, 125 if mountsnap fails, 126 if it cannot be executed and 127 if it is not found.")]
@@ -34,6 +34,9 @@ pub struct Args {
     /// The image: a directory that mountsnap or CRIU wrote, or a checkpoint archive
     #[arg(short = 'D', long, value_name = "DIR")]
     images_dir: PathBuf,
+    /// Take the root, the sources, the masks and the id maps from DIR/config.json, unless flags give them
+    #[arg(short, long, value_name = "DIR")]
+    bundle: Option<PathBuf>,
     /// The source of the root mount
     #[arg(short, long, value_name = "DIR")]
     root: Option<PathBuf>,
@@ -187,6 +190,7 @@ impl Args {
                 External::Found => options.trust_paths = true,
             }
         }
+        options.bundle = self.bundle.clone();
         options.root = self.root.clone();
         options.engine = match self.engine {
             EngineChoice::Auto => self.mntns_compat_mode.then_some(Engine::V1),

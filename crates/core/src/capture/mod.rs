@@ -10,6 +10,7 @@ mod requests;
 mod save;
 mod tasks;
 mod unlinked;
+mod views;
 
 use std::collections::HashSet;
 use std::time::Instant;
@@ -24,6 +25,8 @@ use self::live::{Host, Live};
 pub use self::options::DumpOptions;
 use self::save::Saver;
 use self::tasks::Scanner;
+pub use self::tasks::stat_fields;
+pub use self::views::visit_views;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::fate::MountFate;
 use crate::host::HostMounts;

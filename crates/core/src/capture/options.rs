@@ -25,6 +25,9 @@ pub struct DumpOptions {
     pub images: PathBuf,
     /// The path and the key of each mount that restore will be given.
     pub externals: Vec<(Text, Text)>,
+    /// An OCI bundle, whose `config.json` declares the externals with runc's keys. `externals` take precedence. With a
+    /// `host_namespace`, it is looked up there.
+    pub bundle: Option<PathBuf>,
     /// The major and minor number and the key of each block device that restore will be given.
     pub devices: Vec<((u32, u32), Text)>,
     /// Writes externals that are found as CRIU does under `--external mnt[]`, for a restore by CRIU.
@@ -66,6 +69,7 @@ impl DumpOptions {
             pid,
             images: images.into(),
             externals: Vec::new(),
+            bundle: None,
             devices: Vec::new(),
             found_by_path: false,
             skip: Vec::new(),

@@ -1,11 +1,16 @@
 //! Turns the paths in a dump's options into the mounts that they name.
 
+use std::path::Path;
+
 use super::DumpOptions;
 use super::classify::Requests;
 use super::live::Live;
+use crate::bundle::Bundle;
 use crate::error::{Error, ErrorKind, Result};
+use crate::kernel::process::value_from_child;
 use crate::kernel::procfs::Proc;
-use crate::model::{Device, MountId, Tree, path};
+use crate::kernel::{mountinfo, namespace};
+use crate::model::{Device, MountId, Snapshot, Tree, path};
 use crate::text::{Text, number};
 
 pub fn resolve(proc: &Proc, live: &Live, full: &Tree, options: &DumpOptions) -> Result<Requests> {
@@ -20,8 +25,12 @@ pub fn resolve(proc: &Proc, live: &Live, full: &Tree, options: &DumpOptions) -> 
         });
         found.map_err(|error| problems.push(error)).ok()
     };
-    requests.externals =
-        options.externals.iter().filter_map(|(name, key)| Some((find(name, "--external")?, key.clone()))).collect();
+    if let Some(directory) = &options.bundle {
+        let (bundle, host) = read_bundle(proc, directory, options)?;
+        requests.externals = bundle.externals(full, &host);
+    }
+    let explicit = options.externals.iter().filter_map(|(name, key)| Some((find(name, "--external")?, key.clone())));
+    requests.externals.extend(explicit);
     requests.skipped = options.skip.iter().filter_map(|name| find(name, "--skip-mnt")).collect();
     requests.volumes = options.save_volumes.iter().filter_map(|name| find(name, "--save-volume")).collect();
     for mount in requests.skipped.iter().map(|&id| full.mount(id)).filter(|mount| full.parent(mount).is_none()) {
@@ -38,6 +47,16 @@ pub fn resolve(proc: &Proc, live: &Live, full: &Tree, options: &DumpOptions) -> 
         requests.devices.insert(device, key.clone());
     }
     Error::all(problems).map(|()| requests)
+}
+
+/// The bundle and the mounts of the host.
+fn read_bundle(proc: &Proc, directory: &Path, options: &DumpOptions) -> Result<(Bundle, Snapshot)> {
+    value_from_child(|| {
+        if let Some(host) = &options.host_namespace {
+            namespace::enter_mounts(host.open(proc, "mnt")?)?;
+        }
+        Ok((Bundle::read(directory)?, mountinfo::parse(&proc.mountinfo()?)?))
+    })
 }
 
 fn mount_named(proc: &Proc, live: &Live, full: &Tree, name: &Text) -> Result<Option<MountId>> {

@@ -53,11 +53,11 @@ impl FileSum {
         Self { name, size: content.len() as u64, crc32: crc32fast::hash(content) }
     }
 
-    pub(super) fn check_size(&self, name: &[u8], size: u64) -> Result<()> {
+    pub fn check_size(&self, name: &[u8], size: u64) -> Result<()> {
         if size == self.size { Ok(()) } else { Err(damaged(name, format!("it has {size} bytes, not {}", self.size))) }
     }
 
-    pub(super) fn check_crc(&self, name: &[u8], crc32: u32) -> Result<()> {
+    pub fn check_crc(&self, name: &[u8], crc32: u32) -> Result<()> {
         if crc32 == self.crc32 { Ok(()) } else { Err(damaged(name, "its checksum is not the one in the manifest")) }
     }
 }

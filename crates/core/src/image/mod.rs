@@ -28,7 +28,7 @@ pub struct Image {
     pub files: Option<BTreeMap<Text, FileSum>>,
 }
 
-fn damaged(name: &[u8], why: impl Display) -> Error {
+pub fn damaged(name: &[u8], why: impl Display) -> Error {
     Error::new(ErrorKind::Image, format!("the image file {:?} is damaged", Text::from(name)))
         .cause(why)
         .remedy("use another copy of the image")

@@ -73,7 +73,7 @@ impl Store {
             .remedy("copy the whole image directory")
     }
 
-    pub(super) fn reader<'a>(&'a self, limits: &'a Limits) -> Reader<'a> {
+    pub fn reader<'a>(&'a self, limits: &'a Limits) -> Reader<'a> {
         Reader { store: self, limits, bytes: 0, mounts: 0 }
     }
 }
@@ -102,7 +102,7 @@ impl Member {
 }
 
 /// Reads an image's small files whole, within the limits.
-pub(super) struct Reader<'a> {
+pub struct Reader<'a> {
     pub store: &'a Store,
     pub limits: &'a Limits,
     bytes: u64,

@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 pub use self::identity::Identity;
 pub use self::needs::{Need, Purpose};
 use self::origins::Origins;
+pub use self::recipes::is_same_hierarchy;
 pub use self::step::{IfMissing, Layer, Name, Place, Recipe, Step};
 pub use self::survey::{Supplied, Survey};
 use self::ties::Groups;

@@ -75,6 +75,9 @@ pub struct RestoreOptions {
     pub root: Option<PathBuf>,
     /// The key and the source of each external. The key `@ID` supplies any mount.
     pub externals: Vec<(Text, PathBuf)>,
+    /// An OCI bundle, whose `config.json` gives the root, the sources, the masks and the id maps wherever the other
+    /// options do not. What it gives read-only stays so.
+    pub bundle: Option<PathBuf>,
     /// The key and the path of each block device.
     pub devices: Vec<(Text, PathBuf)>,
     /// Binds an external that has no source from the host path that the image notes for it.
@@ -123,6 +126,7 @@ impl RestoreOptions {
             destination,
             root: None,
             externals: Vec::new(),
+            bundle: None,
             devices: Vec::new(),
             trust_paths: false,
             engine: None,
