@@ -1,0 +1,2 @@
+use crate::support::*;
+pub const TESTS: &[Test] = &[];
