@@ -37,7 +37,7 @@ impl Container {
     pub fn pod() -> Self {
         let mut pod = Self::new();
         sh("mkdir -p shm cache secret bundle/rootfs/{var,run}; ln -s /run bundle/rootfs/var/run
-            for volume in shm cache secret; do mount -t tmpfs -o nodev $volume $volume; done
+            for volume in shm cache secret; do mount -t tmpfs $volume $volume; done
             echo token > secret/token; echo '::1 web' > bundle/hosts; touch bundle/log");
         pod.bind("../shm", "/dev/shm", "rw");
         pod.bind(&sh("echo $HERE/cache"), "/cache", "rw");
@@ -156,7 +156,7 @@ impl Drop for Container {
 
 /// Puts a new, empty tmpfs in the place of each volume, as on another node.
 pub fn empty_volumes(volumes: &str) {
-    sh(&format!("for volume in {volumes}; do umount -l $volume; mount -t tmpfs -o nodev $volume $volume; done"));
+    sh(&format!("for volume in {volumes}; do umount -l $volume; mount -t tmpfs $volume $volume; done"));
 }
 
 /// The count in `shm/counter`. The program must never have found another there than its own.

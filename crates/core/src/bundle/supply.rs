@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::{Bundle, Kind, cgroups, masks};
 use crate::error::Result;
+use crate::image::Image;
 use crate::kernel::procfs::Proc;
 use crate::kernel::{file, mountinfo};
 use crate::model::{Fates, Mount, MountFlags, Snapshot, Supply, Tree, ViewKind, path};
@@ -25,7 +26,7 @@ struct Grant {
 pub fn complete<'a>(
     proc: &Proc,
     options: &'a RestoreOptions,
-    snapshot: &mut Snapshot,
+    Image { snapshot, files, .. }: &mut Image,
     report: &mut Report,
 ) -> Result<Cow<'a, RestoreOptions>> {
     let Some(directory) = &options.bundle else { return Ok(Cow::Borrowed(options)) };
@@ -42,7 +43,8 @@ pub fn complete<'a>(
         grants.extend(grant.map(|grant| (key.unwrap_or_else(|| mount.id_key()), grant)));
     }
     let takes_root = options.root.is_none() && snapshot.mounts.iter().any(is_root);
-    restrict(snapshot, &grants, &explicit, takes_root && bundle.root_is_read_only, report);
+    let left_out = restrict(snapshot, &grants, &explicit, takes_root && bundle.root_is_read_only, report);
+    files.iter_mut().for_each(|files| files.retain(|name, _| !left_out.contains(name)));
 
     completed.externals.extend(grants.into_iter().map(|(key, grant)| (key, grant.source.as_path().into())));
     if takes_root {
@@ -116,13 +118,14 @@ impl Bundle {
 }
 
 /// Keeps the image from writing, through a mount or a refill, to what the bundle gives only for reading.
+/// Returns the archives that are left out.
 fn restrict(
     snapshot: &mut Snapshot,
     grants: &HashMap<Text, Grant>,
     explicit: &HashSet<&Text>,
     root_is_read_only: bool,
     report: &mut Report,
-) {
+) -> Vec<Text> {
     let grant = |mount: &Mount| {
         keys(mount).find(|key| explicit.contains(key) || grants.contains_key(key)).map(|key| grants.get(&key))
     };
@@ -134,9 +137,11 @@ fn restrict(
     let sealed = Fates::among(snapshot.mounts.iter().filter(|mount| is_read_only(mount) == Some(true)));
     let verdict = |mount| is_read_only(mount).unwrap_or_else(|| sealed.nearest(mount).is_some());
     let verdicts: Vec<_> = snapshot.mounts.iter().map(verdict).collect();
+    let mut left_out = Vec::new();
     for (mount, is_read_only) in snapshot.mounts.iter_mut().zip(verdicts) {
         let may_fill = grant(mount).flatten().is_none_or(|grant| grant.is_volume && !grant.is_read_only);
-        if !may_fill && mount.extra.volume.take().is_some() {
+        if let Some(archive) = mount.extra.volume.take_if(|_| !may_fill) {
+            left_out.push(archive);
             let message = "its saved content is left out, since config.json gives it no writable volume";
             report.differences.push(Finding::about(mount, Code::ContentLeftOut, message));
         }
@@ -146,4 +151,5 @@ fn restrict(
             report.differences.push(Finding::about(mount, Code::FlagsDiffer, message));
         }
     }
+    left_out
 }
