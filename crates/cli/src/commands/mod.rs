@@ -4,6 +4,7 @@ mod check;
 mod diff;
 mod dump;
 pub mod hook;
+mod manual;
 pub mod restore;
 mod shared;
 mod show;
@@ -19,6 +20,7 @@ pub enum Command {
     Hook(hook::Args),
     Check(check::Args),
     Tar(tar::Args),
+    Manual(manual::Args),
 }
 
 impl Command {
@@ -32,6 +34,7 @@ impl Command {
             Self::Hook(args) => args.run(),
             Self::Check(args) => args.run(),
             Self::Tar(args) => args.run(),
+            Self::Manual(args) => args.run(),
         }
         .unwrap_or_else(|failure| failure.exit(1))
     }
