@@ -12,7 +12,6 @@ use mountsnap_core::Text;
 use crate::Cli;
 use crate::output::{Failure, Outcome};
 
-const USUAL_STATUS: &str = "0, or 1 on failure and 2 for bad usage.";
 const COMPLETIONS: [(Shell, &str); 3] = [
     (Shell::Bash, "bash-completion/completions/mountsnap"),
     (Shell::Zsh, "zsh/site-functions/_mountsnap"),
@@ -53,6 +52,14 @@ impl Args {
     }
 }
 
+/// For a command whose `--help` does not end with its exit status.
+fn usual_status(command: &str) -> &'static str {
+    match command {
+        "diff" => "0 if nothing differs, 1 if something does, and 2 on trouble.",
+        _ => "0, or 1 on failure and 2 for bad usage.",
+    }
+}
+
 /// The kernel and the privilege that a command needs.
 fn requirements(command: &str) -> &'static str {
     match command {
@@ -82,7 +89,7 @@ fn page(man: &Man, command: &clap::Command) -> io::Result<Vec<u8>> {
 
     // The text that ends `--help` has notes, examples and statuses, in this order.
     let closing = command.get_after_help().map(ToString::to_string).unwrap_or_default();
-    let (rest, status) = closing.split_once("Exit status:").unwrap_or((&closing, USUAL_STATUS));
+    let (rest, status) = closing.split_once("Exit status:").unwrap_or((&closing, usual_status(command.get_name())));
     let (notes, examples) = rest.split_once("Examples:\n").or(rest.split_once("Example:\n")).unwrap_or((rest, ""));
     let mut roff = Roff::new();
     for (heading, lines) in [("NOTES", notes), ("EXAMPLES", examples)] {

@@ -8,6 +8,7 @@ use crate::support::*;
 pub const TESTS: &[Test] = crate::tests![
     a_default_container_needs_no_flags,
     a_cgroup_namespace_needs_no_flags,
+    cgroup_version_2_needs_no_flags,
     cgroups_that_are_gone_become_the_callers,
     a_terminal_is_left_out,
     a_pod_moves_with_its_volume,
@@ -57,9 +58,21 @@ fn a_cgroup_namespace_needs_no_flags() {
     assert_eq!(restore("--strict").sh("ls /sys/fs/cgroup | grep -c ."), process.sh("ls /sys/fs/cgroup | grep -c ."));
 }
 
+fn cgroup_version_2_needs_no_flags() {
+    let unified = sh("findmnt -nfo TARGET -t cgroup2 || true");
+    if unified.is_empty() {
+        skip("needs a cgroup2 mount");
+    }
+    sh(&format!("mount --bind {unified} /sys/fs/cgroup"));
+    let container = Container::new();
+    let process = container.start();
+    dump(&process, "");
+    container.delete();
+    assert_eq!(restore("--strict").sh("findmnt -no FSTYPE,FSROOT /sys/fs/cgroup | xargs"), "cgroup2 /");
+}
+
 fn cgroups_that_are_gone_become_the_callers() {
-    let mut container = Container::new();
-    container.config["linux"]["namespaces"].as_array_mut().unwrap().retain(|namespace| namespace["type"] != "cgroup");
+    let container = Container::new();
     let process = container.start();
     let cgroups = "findmnt -nl -t cgroup,cgroup2 -o TARGET,OPTIONS | sort";
     let before = process.sh(cgroups);
@@ -79,7 +92,9 @@ fn a_terminal_is_left_out() {
     expected.retain(|line| !line.contains("> /dev/console:"));
     let copy = restore("");
     assert_eq!(differences("restore.json"), ["terminal-left-out"]);
-    assert_eq!(copy.mounts().len(), expected.len());
+    let places =
+        |mounts: Vec<String>| mounts.iter().map(|line| line.split(':').next().unwrap().into()).collect::<Vec<String>>();
+    assert_eq!(places(mounts(&copy)), places(expected));
 }
 
 fn a_pod_moves_with_its_volume() {

@@ -126,6 +126,8 @@ impl Container {
     pub fn checkpoint(&self, flags: &str) -> String {
         need(&["criu"]);
         let command = self.runc(&format!("checkpoint --image-path image --work-path work {flags}"));
+        // CRIU reads some files as the root of the container's user namespace, whom runc's own mode would keep out.
+        sh("mkdir -p -m 755 image");
         format!("{command} || {{ grep -E -A2 'Error|mountsnap:' work/dump.log >&2; exit 1; }}")
     }
 

@@ -56,7 +56,7 @@ fn round_trip(mut pod: Container) {
 
     let stopped_at = count();
     assert_eq!(sh("cd ours; ls tmpfs-*"), sh("cd image; ls tmpfs-*"));
-    sh("cp ours/mountpoints-*.img image/mountpoints-*.img; rm image/tmpfs-*; cp ours/tmpfs-* image");
+    sh("cp ours/mountpoints-*.img image/mountpoints-*.img; install -m 644 ours/tmpfs-* image");
     sh(&pod.restore());
     counts_on(stopped_at);
     assert_eq!(pod.process().mounts(), mounts);

@@ -39,7 +39,7 @@ fn man_formats_the_pages_without_a_warning() {
     sh("mountsnap manual share");
     let ran = run("for page in share/man/man1/*; do LC_ALL=C.UTF-8 MANWIDTH=120 man --warnings -l $page; done");
     assert_eq!((ran.status, &*ran.err), (0, ""));
-    assert!(ran.out.contains("--external 'mnt[data]:/srv/data' -- sh") && ran.out.contains("125 if mountsnap fails"));
+    assert!(ran.out.contains("--external 'mnt[data]:/srv/data' -- sh") && ran.out.contains("128+N"));
 }
 
 fn bash_completes_commands_and_flags() {
