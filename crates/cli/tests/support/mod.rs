@@ -85,7 +85,7 @@ pub fn skip(reason: &str) -> ! {
 
 /// Skips the test unless these programs are installed.
 pub fn need(programs: &[&str]) {
-    for program in programs.iter().filter(|program| run(&format!("command -v {program}")).status != 0) {
+    if let Some(program) = programs.iter().find(|program| run(&format!("command -v {program}")).status != 0) {
         skip(&format!("needs {program}"));
     }
 }

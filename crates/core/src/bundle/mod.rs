@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-#[allow(unused_imports)]
 pub use self::supply::{complete, key_of};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::model::{IdRange, path};

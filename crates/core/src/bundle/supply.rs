@@ -22,7 +22,6 @@ struct Grant {
 }
 
 /// `options`, with what its bundle says wherever it says nothing itself. Call it in the host's mount namespace.
-#[allow(dead_code)]
 pub fn complete<'a>(
     proc: &Proc,
     options: &'a RestoreOptions,

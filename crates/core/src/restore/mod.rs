@@ -26,6 +26,7 @@ use self::deliver::Entry;
 pub use self::options::{Allow, Destination, NamespaceKind, RestoreOptions};
 use self::survey::Joined;
 use self::users::Users;
+use crate::bundle;
 use crate::error::{Context, Error, Result};
 use crate::guardian::Guardian;
 use crate::image::Image;
@@ -106,6 +107,7 @@ fn with_plan<T>(options: &RestoreOptions, then: impl FnOnce(Planned) -> Result<T
     if let Some(host) = &options.host_namespace {
         namespace::enter_mounts(host.open(&proc, "mnt")?)?;
     }
+    let options = &*bundle::complete(&proc, options, &mut image, &mut report)?;
     let survey = survey::survey(&proc, &image.snapshot, options, &joined)?;
     let identity = Identity::settle(&mut image.snapshot, options, &survey, &mut report)?;
     let (tree, host) = (Tree::new(&image.snapshot)?, Tree::index(&survey.host).cannot(|| "read the host's mounts")?);
