@@ -10,15 +10,15 @@ pub struct Limits {
     pub mounts: u64,
     /// Mount namespaces, and likewise user namespaces.
     pub namespaces: u64,
-    /// Directory levels of a path in an archive.
+    /// Directory levels of a path, in a mount record or an archive.
     pub depth: u64,
     /// Bytes of one mount record, or of one archive member's headers.
     pub record_bytes: u64,
-    /// Bytes of the manifest and all mount records together.
+    /// Bytes of the manifest and all mount records together, and likewise of the memory that their lists take.
     pub metadata_bytes: u64,
-    /// Members of one archive.
+    /// Members of all archives together.
     pub files: u64,
-    /// Bytes that one archive unpacks to.
+    /// Bytes that all archives together unpack to.
     pub unpacked_bytes: u64,
 }
 

@@ -11,7 +11,7 @@ use rustix::process::Pid;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Context, Error, ErrorKind, Result};
 use crate::kernel::channel::{Channel, ended_early};
 use crate::kernel::process::{self, Child};
 use crate::kernel::signals;
@@ -51,7 +51,12 @@ impl fmt::Debug for Monitor {
 #[derive(Serialize, Deserialize)]
 enum Event<T> {
     Progress(Progress),
-    Ready { report: Box<Report>, pid: i32 },
+    /// The worker asks leave to make its work last.
+    Committing,
+    Ready {
+        report: Box<Report>,
+        pid: i32,
+    },
     Done(Result<T>),
 }
 
@@ -81,28 +86,66 @@ pub(crate) fn run<T: Serialize + DeserializeOwned>(
         let outcome = work(&link);
         link.channel.send(&Event::Done(outcome), &[])
     })?;
-    let (mut command, mut interrupted) = (None, false);
+    let mut stage = Stage::Working;
+    let trouble = match attend(monitor, &channel, child.pid(), &mut stage) {
+        Ok(outcome) => {
+            child.wait();
+            return outcome;
+        }
+        Err(trouble) => trouble,
+    };
+    drop(child);
+    channel.await_end();
+    match stage {
+        Stage::Interrupted => Err(Error::new(ErrorKind::System, "interrupted; nothing was left behind")),
+        Stage::Committed => Err(trouble).cannot(|| "confirm the outcome: the work is either complete or undone"),
+        Stage::Working | Stage::Running(_) => Err(trouble),
+    }
+}
+
+/// How far the worker has come, which decides what becomes of a signal.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Working,
+    Interrupted,
+    /// It is too late to interrupt, so a signal waits for the command, if there is one.
+    Committed,
+    Running(Pid),
+}
+
+/// Serves the worker until it tells its outcome.
+fn attend<T: DeserializeOwned>(
+    monitor: &Monitor,
+    channel: &Channel,
+    worker: Pid,
+    stage: &mut Stage,
+) -> Result<Result<T>> {
     loop {
-        if let Some(signal) = monitor.signal.as_deref().and_then(|signal| wait_for(&channel, signal)) {
-            interrupted |= command.is_none();
+        let signals = monitor.signal.as_deref().filter(|_| *stage != Stage::Committed);
+        if let Some(signal) = signals.and_then(|signal| wait_for(channel, signal)) {
             // It fails only if the process has just ended, which the channel will tell.
-            let _ = command.map_or_else(|| signals::send(child.pid(), libc::SIGTERM), |pid| signals::send(pid, signal));
+            let _ = match *stage {
+                Stage::Running(command) => signals::send(command, signal),
+                _ => {
+                    *stage = Stage::Interrupted;
+                    signals::send(worker, libc::SIGTERM)
+                }
+            };
             continue;
         }
-        match channel.receive()? {
-            Some((Event::Progress(progress), _)) => monitor.progress.iter().for_each(|callback| callback(&progress)),
-            Some((Event::Ready { report, pid }, _)) if !interrupted => {
+        match channel.receive()?.ok_or_else(ended_early)?.0 {
+            Event::Progress(progress) => monitor.progress.iter().for_each(|callback| callback(&progress)),
+            Event::Committing if *stage == Stage::Interrupted => {}
+            Event::Committing => {
+                channel.send(&(), &[])?;
+                *stage = Stage::Committed;
+            }
+            Event::Ready { report, pid } => {
                 monitor.ready.iter().for_each(|callback| callback(&report));
-                command = Pid::from_raw(pid);
+                *stage = Stage::Running(Pid::from_raw(pid).ok_or_else(ended_early)?);
                 channel.send(&(), &[])?;
             }
-            Some((Event::Ready { .. }, _)) => {}
-            Some((Event::Done(outcome), _)) => {
-                child.wait();
-                return outcome;
-            }
-            None if interrupted => return Err(Error::new(ErrorKind::System, "interrupted; nothing was left behind")),
-            None => return Err(ended_early()),
+            Event::Done(outcome) => return Ok(outcome),
         }
     }
 }
@@ -149,16 +192,22 @@ impl Link {
         }))
     }
 
-    /// Tells the caller that the command is about to start below `init`, and waits until it has shown the report.
-    pub fn announce(&self, report: &Report, init: Pid) -> Result<()> {
-        self.channel.send(&Event::<()>::Ready { report: Box::new(report.clone()), pid: init.as_raw_pid() }, &[])?;
+    fn ask(&self, event: Event<()>) -> Result<()> {
+        self.channel.send(&event, &[])?;
         self.channel.receive::<()>()?.map(drop).ok_or_else(ended_early)
     }
 
     /// From here on the work is finished whatever happens to the caller.
     pub fn commit(&self) -> Result<()> {
+        self.ask(Event::Committing)?;
         signals::block_all();
         process::untie()
+    }
+
+    /// After [`Self::commit`]: tells the caller that the command is about to start below `init`, and waits until it has
+    /// shown the report.
+    pub fn announce(&self, report: &Report, init: Pid) -> Result<()> {
+        self.ask(Event::Ready { report: Box::new(report.clone()), pid: init.as_raw_pid() })
     }
 }
 

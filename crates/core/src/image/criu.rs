@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::records::{self, DEVICE_KEY, FOUND_KEY};
 use super::store::{Reader, Store};
 use super::wire::{self, Ids, Inventory, MountRecord, Process, Record};
-use super::{damaged, names};
+use super::{bounds, damaged, names};
 use crate::error::{Error, ErrorKind, Result};
 use crate::filesystems::{self, CRIU_AUTO, Method};
 use crate::limits::within;
@@ -49,10 +49,10 @@ pub(super) fn read(reader: &mut Reader) -> Result<Snapshot> {
             records::decode_maps(&read_one(reader, &name)?).ok_or_else(|| damaged(&name, "a range lacks a field"))?;
         snapshot.users.push(UserNamespace { id, parent: None, maps, setgroups: true });
     }
-    let mut seen = HashSet::new();
+    let (mut seen, mut options) = (HashSet::new(), bounds::Options::default());
     for id in tasks.iter().filter_map(|ids| own(ids, |ids| ids.mnt)).filter(|id| seen.insert(*id)) {
         within("namespaces", snapshot.namespaces.len() as u64 + 1, reader.limits.namespaces)?;
-        read_namespace(reader, &mut snapshot, NamespaceId(id), user)?;
+        read_namespace(reader, &mut snapshot, NamespaceId(id), user, &mut options)?;
     }
     settle_the_rest(reader.store, &mut snapshot);
     Ok(snapshot)
@@ -63,13 +63,14 @@ fn read_tasks(reader: &mut Reader) -> Result<Vec<Ids>> {
     let mut processes = Vec::new();
     wire::decode(PSTREE, &reader.read(PSTREE)?, reader.limits, |process: Process| {
         processes.push((process.ppid() != 0, process.pid()));
-        Ok(())
+        within("metadata-bytes", processes.len() as u64 * bounds::ITEM_BYTES, reader.limits.metadata_bytes)
     })?;
     processes.sort_by_key(|(has_parent, _)| *has_parent);
     if processes.first().is_none_or(|(has_parent, _)| *has_parent) {
         return Err(damaged(PSTREE, "it has no root process"));
     }
-    let mut tasks = Vec::new();
+    let (mut tasks, mut seen) = (Vec::new(), HashSet::new());
+    processes.retain(|(_, pid)| seen.insert(*pid));
     for (has_parent, pid) in processes {
         let name = format!("ids-{pid}.img");
         // A zombie has no namespaces.
@@ -80,11 +81,19 @@ fn read_tasks(reader: &mut Reader) -> Result<Vec<Ids>> {
     Ok(tasks)
 }
 
-fn read_namespace(reader: &mut Reader, snapshot: &mut Snapshot, id: NamespaceId, user: Option<UserId>) -> Result<()> {
+fn read_namespace(
+    reader: &mut Reader,
+    snapshot: &mut Snapshot,
+    id: NamespaceId,
+    user: Option<UserId>,
+    options: &mut bounds::Options,
+) -> Result<()> {
     let (name, first) = (names::mountpoints(id), snapshot.mounts.len());
     wire::decode(&name, &reader.read(&name)?, reader.limits, |record: MountRecord| {
         reader.count_mount()?;
         let mount = records::decode(id, &record).ok_or_else(|| damaged(&name, "a record lacks a required field"))?;
+        options.add(record.options(), reader.limits)?;
+        bounds::check_mount(&mount, reader.limits)?;
         add_mount(snapshot, mount, &record, user);
         Ok(())
     })?;

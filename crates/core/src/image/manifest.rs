@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::store::Reader;
 use super::wire::{self, MountRecord};
-use super::{damaged, names, records};
+use super::{bounds, damaged, names, records};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::within;
 use crate::model::{Device, Extra, MountId, Namespace, PeerGroup, Snapshot, Superblock, UserNamespace, ViewKind};
@@ -109,7 +109,9 @@ fn decode(bytes: &[u8]) -> Result<Manifest> {
 }
 
 pub(super) fn read(reader: &mut Reader) -> Result<(Snapshot, BTreeMap<Text, FileSum>)> {
-    let mut manifest = decode(&reader.read(NAME)?)?;
+    let text = reader.read(NAME)?;
+    bounds::check_json(&text, reader.limits)?;
+    let mut manifest = decode(&text)?;
     within("namespaces", manifest.namespaces.len() as u64, reader.limits.namespaces)?;
     let files: BTreeMap<_, _> = manifest.files.into_iter().map(|file| (file.name.clone(), file)).collect();
     let mut mounts = Vec::new();

@@ -1,5 +1,6 @@
 //! The model to and from CRIU's files and the manifest.
 
+mod bounds;
 mod criu;
 mod manifest;
 pub mod names;
@@ -16,7 +17,7 @@ pub use self::manifest::FileSum;
 pub use self::store::{Member, Store};
 pub use self::writer::Writer;
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits::{Limits, within};
+use crate::limits::Limits;
 use crate::model::{Snapshot, Tree};
 use crate::text::Text;
 
@@ -50,9 +51,15 @@ impl Image {
                 .cause(format!("it has neither {} nor CRIU's {}", names::MANIFEST, names::INVENTORY))
                 .remedy("name the directory of a dump that finished"));
         };
-        within("namespaces", snapshot.namespaces.len().max(snapshot.users.len()) as u64, limits.namespaces)?;
+        bounds::check(&snapshot, limits)?;
         Tree::new(&snapshot)?;
-        Ok(Self { snapshot, store, files })
+        let image = Self { snapshot, store, files };
+        let mut named = std::collections::HashSet::new();
+        // One small file could otherwise be unpacked any number of times.
+        if let Some(name) = image.archives().find(|name| !named.insert(*name)) {
+            return Err(damaged(names::MANIFEST.as_bytes(), format!("it names the archive {name:?} twice")));
+        }
+        Ok(image)
     }
 
     /// The names of the archives that the snapshot refers to.

@@ -1,6 +1,6 @@
 //! Writes an image directory so that it is either whole or gone, and an earlier image is never harmed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -35,7 +35,9 @@ struct Replacing {
     parent: OwnedFd,
     name: Text,
     sibling: Text,
-    _lock: OwnedFd,
+    /// The old directory, locked, and the names that it may hold.
+    old: OwnedFd,
+    old_names: Vec<Text>,
 }
 
 impl Writer {
@@ -83,8 +85,8 @@ impl Writer {
         // This is never forgotten: after the exchange it removes the old image.
         self.guardian.remember(Undo::RemoveAll(sibling.clone()), &parent)?;
         let directory = make_private_directory(&parent, &sibling).cannot(action)?;
-        let _lock = std::mem::replace(&mut self.directory, directory);
-        self.replacing = Some(Replacing { parent, name: name.into(), sibling, _lock });
+        let old = std::mem::replace(&mut self.directory, directory);
+        self.replacing = Some(Replacing { parent, name: name.into(), sibling, old, old_names: present.to_vec() });
         Ok(())
     }
 
@@ -168,12 +170,9 @@ impl Writer {
         fs::renameat(&self.directory, &*unfinished, &self.directory, names::MANIFEST)
             .and_then(|()| fs::fsync(&self.directory))
             .cannot(action)?;
-        let Some(Replacing { parent, name, sibling, .. }) = &self.replacing else { return self.guardian.forget() };
-        let exchange = || fs::renameat_with(parent, &**sibling, parent, &**name, RenameFlags::EXCHANGE);
-        // If the exchange may not last, go back to the old image rather than remove it.
-        exchange()
-            .and_then(|()| fs::fsync(parent).or_else(|errno| exchange().and(Err(errno))))
-            .cannot(|| format!("replace the image in {:?}", self.path))
+        let Some(replacing) = &self.replacing else { return self.guardian.forget() };
+        replacing.exchange().cannot(|| format!("replace the image in {:?}", self.path))?;
+        self.guardian.finish().cannot(|| format!("remove the old image, now that {:?} holds the new one", self.path))
     }
 
     fn sync_files(&self) -> Result<()> {
@@ -185,6 +184,22 @@ impl Writer {
                 .and_then(fs::fsync)
                 .cannot(|| self.writing(name))
         })
+    }
+}
+
+impl Replacing {
+    fn exchange(&self) -> Result<()> {
+        let Self { parent, name, sibling, old, old_names } = self;
+        let present = file::names(old).cannot(|| "list it")?;
+        let known: HashSet<_> = old_names.iter().collect();
+        if let Some(other) = present.iter().find(|name| !known.contains(name)) {
+            return Err(Error::new(ErrorKind::Argument, format!("{other:?} was put there during the dump")));
+        }
+        let exchange = || fs::renameat_with(parent, &**sibling, parent, &**name, RenameFlags::EXCHANGE);
+        // If the exchange may not last, go back to the old image rather than remove it.
+        exchange()
+            .and_then(|()| fs::fsync(parent).or_else(|errno| exchange().and(Err(errno))))
+            .cannot(|| "exchange it for its sibling")
     }
 }
 

@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage,
@@ -33,6 +34,18 @@ impl Channel {
     pub fn hang_up(self) {
         // It fails only if the other end has gone already.
         let _ = self.0.shutdown(std::net::Shutdown::Both);
+    }
+
+    /// Lets the other end see the end of our messages, while we still read its own.
+    pub fn fall_silent(&self) {
+        // It fails only if the other end has gone already.
+        let _ = self.0.shutdown(std::net::Shutdown::Write);
+    }
+
+    /// Waits until every holder of the other end has closed it.
+    pub fn await_end(&self) {
+        // With no events asked for, only a hang-up ends the wait. If it cannot begin, there is no other way to wait.
+        let _ = retry_on_intr(|| poll(&mut [PollFd::new(&self.0, PollFlags::empty())], None));
     }
 
     pub fn send(&self, message: &impl Serialize, fds: &[BorrowedFd]) -> Result<()> {

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicI32, Ordering};
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions, WaitStatus};
 use serde::Serialize;
@@ -89,6 +90,12 @@ impl Drop for Child {
 
 fn reap(pid: Pid) -> Option<WaitStatus> {
     retry_on_intr(|| process::waitpid(Some(pid), WaitOptions::empty())).ok().flatten().map(|(_, status)| status)
+}
+
+/// Kills the process of a pidfd, which need not be a child, and waits for its end.
+pub fn kill_and_await(pidfd: BorrowedFd) -> rustix::io::Result<()> {
+    process::pidfd_send_signal(pidfd, Signal::KILL)?;
+    retry_on_intr(|| poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], None)).map(drop)
 }
 
 /// The kernel forgets the parent-death signal whenever credentials change.

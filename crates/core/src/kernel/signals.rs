@@ -44,6 +44,13 @@ pub fn obey_only_sigterm() {
     set_mask(&mask);
 }
 
+/// Forgets the blocked signals that have arrived.
+pub fn discard_pending() {
+    let (all, at_once) = (set(libc::sigfillset), libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: the set and the time are initialised, and no details are asked for.
+    while unsafe { libc::sigtimedwait(&all, std::ptr::null_mut(), &at_once) } > 0 {}
+}
+
 pub(super) fn reset_for_exec() {
     // Rust programs ignore SIGPIPE, and that would be inherited.
     use_default_action(libc::SIGPIPE);

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 
-use super::{Mount, MountId, Namespace, PeerGroup, Snapshot, Superblock, path};
+use super::{Idmapping, Mount, MountId, Namespace, PeerGroup, Snapshot, Superblock, path};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Holding one proves that ids are unique, that every mount hangs below a root, and that masters form no cycle.
@@ -70,6 +70,14 @@ impl<'a> Tree<'a> {
 
     fn check_users(&self) -> Result<()> {
         const DEEPEST_NESTING: usize = 33;
+        const MOST_RANGES: usize = 340;
+        let of_mounts = self.snapshot.mounts.iter().filter_map(|mount| match &mount.extra.idmap {
+            Some(Idmapping::Known(maps)) => Some(&**maps),
+            _ => None,
+        });
+        let mut maps = self.snapshot.users.iter().map(|user| &user.maps).chain(of_mounts);
+        let fit = maps.all(|maps| maps.uids.0.len().max(maps.gids.0.len()) <= MOST_RANGES);
+        require(fit, || format!("an id map has more than the kernel's {MOST_RANGES} ranges"))?;
         let mut depths = HashMap::new();
         for user in &self.snapshot.users {
             let depth = user.parent.map_or(Some(1), |parent| depths.get(&parent).map(|depth| depth + 1));

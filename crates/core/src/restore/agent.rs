@@ -49,7 +49,9 @@ impl Agent {
     /// The caller, a subreaper, joins the fresh namespaces as well, apart from the pid namespace.
     pub fn start(proc: &Proc, setting: &Setting) -> Result<Self> {
         let shared: Vec<_> = setting.fresh.iter().copied().filter(|kind| *kind != ViewKind::Pid).collect();
-        let (parent, channel) = Child::tied(|channel| {
+        // The agent has a channel of its own, or it would hide the death of the process that launches it.
+        let (channel, its_channel) = Channel::pair()?;
+        let (parent, launched) = Child::tied(|launched| {
             let launch = || {
                 setting.pid_namespace.iter().try_for_each(|joined| namespace::enter(joined, ViewKind::Pid))?;
                 setting.user.iter().try_for_each(|user| namespace::enter_user(proc, user))?;
@@ -57,12 +59,13 @@ impl Agent {
                 namespace::unshare(flags).cannot(|| "make the tree's own pid, ipc, net or cgroup namespace")?;
                 let handles = shared.iter().map(|kind| proc.namespace("self", kind.name())).collect::<Result<_>>()?;
                 // Only a child is in the new pid namespace.
-                let agent = Child::fork(|| serve(proc, &channel, setting).is_err().into())?;
+                let agent = Child::fork(|| serve(proc, &its_channel, setting).is_err().into())?;
                 Ok((agent.release().as_raw_pid(), handles))
             };
-            channel.answer(launch())
+            launched.answer(launch())
         })?;
-        let (pid, handles) = channel.outcome::<i32>()?;
+        drop(its_channel);
+        let (pid, handles) = launched.outcome::<i32>()?;
         drop(parent);
         let agent = Self { child: Child::adopt(Pid::from_raw(pid).ok_or_else(ended_early)?), channel };
         shared.iter().zip(handles).try_for_each(|(kind, handle)| namespace::enter(handle, *kind))?;

@@ -8,6 +8,7 @@ use std::path::Path;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
+use rustix::process::{PidfdFlags, pidfd_open};
 
 use super::agent::{Agent, Request};
 use super::execute::Outcome;
@@ -20,7 +21,7 @@ use crate::kernel::process::value_from_child;
 use crate::kernel::procfs::Proc;
 use crate::kernel::{classic, credentials, file, mount, mountinfo, namespace};
 use crate::model::Snapshot;
-use crate::report::Report;
+use crate::report::{Code, Finding, Report};
 use crate::text::Text;
 
 /// An entry of a directory, opened while the caller's paths still hold.
@@ -105,44 +106,56 @@ pub fn deliver(
     report: Report,
 ) -> Result<Restored> {
     let mut restored = Restored { report, engine: job.plan.engine, pid: None, exit_status: None };
-    let refills = std::mem::take(&mut outcome.refills);
-    // Until the guardian forgets, the death of this process takes everything back.
-    let keep = || {
-        job.guardian
-            .iter()
-            .try_for_each(|guardian| guardian.forget())
-            .and_then(|()| refills.into_iter().try_for_each(|refill| refill.keep()))
-    };
+    let locks = std::mem::take(&mut outcome.refills);
     match (&job.options.destination, init, entry, target) {
         (Destination::Command(command), Some(init), ..) => {
             settle(job, &init, outcome)?;
+            job.link.commit().and_then(|()| keep(job, &mut restored.report))?;
+            drop(locks);
             job.link.announce(&restored.report, init.pid())?;
-            job.link.commit().and_then(|()| keep())?;
             restored.exit_status = Some(run(job, init, command.iter().map(|word| Text::from(&**word)).collect())?);
         }
         (Destination::Detach { .. }, Some(init), pidfile, _) => {
             settle(job, &init, outcome)?;
             pidfile.iter().try_for_each(|pidfile| write_pidfile(job, pidfile, &init))?;
+            if let Some(guardian) = job.guardian {
+                let holder = pidfd_open(init.pid(), PidfdFlags::empty()).cannot(|| "watch the idle process")?;
+                guardian.remember(Undo::Kill, holder)?;
+            }
             job.link.commit()?;
             init.ask::<()>(&Request::Hold(Order::Idle), &[])?;
-            keep()?;
+            keep(job, &mut restored.report)?;
             restored.pid = Some(init.into_parts().0.release().as_raw_pid() as u32);
         }
         (Destination::Pin(path), init, Some(directory), _) => {
             // The kernel refuses a pin that would propagate, as it might to an agent's namespace.
             drop(init);
             pin(job, &directory, &outcome).cannot(|| format!("pin the namespaces in {:?}", Text::from(&**path)))?;
-            job.link.commit().and_then(|()| keep())?;
+            job.link.commit().and_then(|()| keep(job, &mut restored.report))?;
         }
         (Destination::Into { at, .. }, _, _, Some(target)) => {
             let (place, tree) = (open_target(job.proc, &target, at)?, outcome.delivery.ok_or_else(ended_early)?);
+            if let Some(guardian) = job.guardian {
+                guardian.remember_with(Undo::Detach, &[tree.as_fd(), target.as_fd()])?;
+            }
             job.link.commit()?;
             mount::attach(tree, place).cannot(|| format!("attach the tree at {:?}", Text::from(&**at)))?;
-            keep()?;
+            keep(job, &mut restored.report)?;
         }
         _ => return Err(ended_early()),
     }
     Ok(restored)
+}
+
+/// Until this, the death of this process takes everything back. After it, nothing can make the restore fail.
+fn keep(job: &Job, report: &mut Report) -> Result<()> {
+    let Some(guardian) = job.guardian else { return Ok(()) };
+    guardian.forget()?;
+    if let Err(error) = guardian.finish() {
+        let message = format!("a volume still holds its old content, in a directory .mountsnap-*: {error}");
+        report.differences.push(Finding::new(Code::TreeDiffers, message));
+    }
+    Ok(())
 }
 
 /// Leaves a child of `init` in each namespace but the first, and moves `init` itself into that.
@@ -165,15 +178,21 @@ fn run(job: &Job, init: Agent, command: Vec<Text>) -> Result<i32> {
     if ends[0].revents().is_empty() {
         return Err(ended_early());
     }
-    let outcome = channel.receive::<Result<i32>>()?;
-    let status_of_init = child.wait().map(crate::kernel::process::shell_status);
-    outcome.map_or_else(|| status_of_init.ok_or_else(ended_early), |(status, _)| status)
+    match channel.receive::<Result<i32>>()? {
+        Some((status, _)) => status,
+        // The signal that ended the init has ended the command with it.
+        None => {
+            let killed = child.wait().filter(|status| status.signaled());
+            killed.map(crate::kernel::process::shell_status).ok_or_else(ended_early)
+        }
+    }
 }
 
 fn write_pidfile(job: &Job, pidfile: &Entry, init: &Agent) -> Result<()> {
     let (Entry { directory, name }, action) = (pidfile, || format!("write the pidfile {:?}", pidfile.name));
     // A stale file is of no more use than none, but a device or a pipe is not ours to remove.
-    if file::walk(directory, name).and_then(file::kind).ok().is_none_or(|kind| kind.is_file()) {
+    let kind = file::walk(directory, name).and_then(file::kind);
+    if kind == Err(Errno::NOENT) || kind.cannot(action)?.is_file() {
         job.guardian()?.remember(Undo::RemoveAll(name.clone()), directory)?;
     }
     let opened = fs::openat(

@@ -46,7 +46,7 @@ impl<'a> Holder<'a> {
         match order {
             Order::Lodge => {
                 let (lodger, channel) = Child::tied(|channel| {
-                    let lodge = || self.settle(fds).and_then(|()| self.lock_up(Shed::All, &channel));
+                    let lodge = || self.settle(fds).and_then(|()| self.retire(&channel));
                     let inbox = lodge().map_err(|error| channel.answer::<()>(Err(error)));
                     idle(inbox.map_err(|_| ended_early())?, &channel)
                 })?;
@@ -54,10 +54,7 @@ impl<'a> Holder<'a> {
                 channel.outcome::<()>().map(drop)
             }
             Order::Settle => self.settle(fds),
-            Order::Idle => {
-                rustix::process::setsid().cannot(|| "leave the caller's session")?;
-                idle(self.lock_up(Shed::All, self.channel)?, self.channel)
-            }
+            Order::Idle => idle(self.retire(self.channel)?, self.channel),
             Order::Run(command) => {
                 let inbox = self.lock_up(Shed::Internal, self.channel)?;
                 let outcome = self.run(&command, &inbox);
@@ -72,6 +69,13 @@ impl<'a> Holder<'a> {
         namespace::enter_mounts(mounts)?;
         namespace::change_root(root)?;
         user.iter().try_for_each(|user| namespace::enter_user(self.proc, user))
+    }
+
+    /// Leaves the caller's session, and the signals that were sent to its process group.
+    fn retire(&self, channel: &Channel) -> Result<Inbox> {
+        rustix::process::setsid().cannot(|| "leave the caller's session")?;
+        signals::discard_pending();
+        self.lock_up(Shed::All, channel)
     }
 
     /// Closes all that leads to the host, since the tree's own processes can look at ours, and lets them.
