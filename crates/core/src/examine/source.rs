@@ -83,7 +83,7 @@ impl Opened {
         let captured = capture(&request, Mode::Content)?;
         let store = Store::open(&request.images)?;
         Self::live(captured, options, |snapshot| Form::Copied {
-            image: Image { snapshot, store, files: None },
+            image: Image { snapshot, store, files: None, hook_files: Vec::new() },
             _remover,
         })
     }

@@ -77,7 +77,6 @@ impl Index {
     }
 
     /// Makes the volumes part of what CRIU dumped, and returns what their archives must be.
-    #[allow(dead_code)]
     pub fn attach(self, snapshot: &mut Snapshot) -> Result<Vec<FileSum>> {
         for volume in &self.volumes {
             let position = volume.position_in(snapshot)?;

@@ -74,7 +74,7 @@ pub fn refill(proc: &Proc, link: &Link, criu: Option<&Criu>, options: &HookOptio
         report.notices.push(Finding::new(Code::Skipped, message));
     }
     guardian.forget()?;
-    refills.into_iter().try_for_each(Refill::keep).map(|()| Some(report))
+    guardian.finish().map(|()| Some(report))
 }
 
 /// Where the operator or the runtime says that `volume` is now. `None` if it is not to be refilled.

@@ -17,6 +17,7 @@ pub use self::manifest::FileSum;
 pub use self::store::{Member, Store};
 pub use self::writer::Writer;
 use crate::error::{Error, ErrorKind, Result};
+use crate::hook::index::Index;
 use crate::limits::Limits;
 use crate::model::{Snapshot, Tree};
 use crate::text::Text;
@@ -27,6 +28,8 @@ pub struct Image {
     pub store: Store,
     /// What each file must be. An image that CRIU wrote has no such list.
     pub files: Option<BTreeMap<Text, FileSum>>,
+    /// The archives that the hook saved beside CRIU's files.
+    pub hook_files: Vec<FileSum>,
 }
 
 pub fn damaged(name: &[u8], why: impl Display) -> Error {
@@ -42,7 +45,7 @@ impl Image {
 
     pub fn read(store: Store, limits: &Limits) -> Result<Self> {
         let mut reader = store.reader(limits);
-        let (snapshot, files) = if store.has(names::MANIFEST.as_bytes()) {
+        let (mut snapshot, files) = if store.has(names::MANIFEST.as_bytes()) {
             manifest::read(&mut reader).map(|(snapshot, files)| (snapshot, Some(files)))?
         } else if store.has(names::INVENTORY.as_bytes()) {
             (criu::read(&mut reader)?, None)
@@ -53,11 +56,13 @@ impl Image {
         };
         bounds::check(&snapshot, limits)?;
         Tree::new(&snapshot)?;
-        let image = Self { snapshot, store, files };
+        let index = if files.is_none() { Index::read(&store, limits)? } else { None };
+        let hook_files = index.map_or(Ok(Vec::new()), |index| index.attach(&mut snapshot))?;
+        let image = Self { snapshot, store, files, hook_files };
         let mut named = std::collections::HashSet::new();
         // One small file could otherwise be unpacked any number of times.
         if let Some(name) = image.archives().find(|name| !named.insert(*name)) {
-            return Err(damaged(names::MANIFEST.as_bytes(), format!("it names the archive {name:?} twice")));
+            return Err(damaged(name, "the image names it twice"));
         }
         Ok(image)
     }
@@ -102,6 +107,9 @@ impl Image {
     }
 
     fn expected(&self, name: &[u8]) -> Result<Option<&FileSum>> {
-        self.files.as_ref().map(|files| manifest::listed(files, name)).transpose()
+        match &self.files {
+            Some(files) => manifest::listed(files, name).map(Some),
+            None => Ok(self.hook_files.iter().find(|file| *file.name == *name)),
+        }
     }
 }

@@ -25,7 +25,10 @@ pub fn encode(snapshot: &Snapshot, mount: &Mount, found_by_path: bool) -> MountR
     let is_made = mount.extra.supply.is_none() && !superblock.on_host;
     let unlisted = if is_made || superblock.device_key.is_some() { CRIU_AUTO } else { CRIU_UNSUPPORTED };
     let fstype = filesystems::lookup(&superblock.fstype).map_or(unlisted, |row| row.criu_code);
+    let is_own_devpts = &*superblock.fstype == b"devpts" && !superblock.on_host;
     let (ext_key, source) = match (&mount.extra.supply, &superblock.device_key) {
+        // CRIU makes a terminal of the tree's own devpts again, and a runtime gives it no key for one.
+        (Some(Supply::Found { .. }), _) if is_own_devpts => (None, mount.source.to_vec()),
         (Some(Supply::Found { host_path: Some(path), .. }), _) if found_by_path => (Some(FOUND_KEY), path.to_vec()),
         (Some(Supply::Declared { key } | Supply::Found { key, .. }), _) => (Some(&**key), mount.source.to_vec()),
         (None, Some(key)) => (Some(DEVICE_KEY), [b"dev[", &**key, b"]"].concat()),
@@ -35,7 +38,7 @@ pub fn encode(snapshot: &Snapshot, mount: &Mount, found_by_path: bool) -> MountR
     let as_words = SuperFlags::LAZYTIME | SuperFlags::MAND;
     let mut listed: Vec<_> =
         (superblock.flags & as_words).words().map(Text::from).chain(superblock.options.clone()).collect();
-    if &*superblock.fstype == b"devpts" && !superblock.on_host {
+    if is_own_devpts {
         listed.push("newinstance".into());
     }
     let propagation =
