@@ -17,11 +17,9 @@ import linux
 from cases import SECTIONS, Setup
 from race import Track
 from results import Results
-from tables import MIB, Tables
+from tables import Tables
 
 PROJECT = Path(__file__).resolve().parent.parent
-WARM_BYTES = 9 << 30
-"""About the most that a case holds at once."""
 
 
 def arguments() -> argparse.Namespace:
@@ -73,14 +71,6 @@ def describe_machine(criu: Path | None, scale: float) -> str:
     return f"Measured on {hardware}, with {', '.join(peers)}{f', at scale {scale:g}' * (scale != 1)}."
 
 
-def warm_memory(scratch: Path, size: int) -> None:
-    """A virtual machine's first touch of a page is slow, and would be charged to whoever runs first."""
-    free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with tempfile.TemporaryFile(dir=scratch) as file:
-        for _ in range(min(size, free * 3 // 4) // MIB):
-            file.write(bytes(MIB))
-
-
 def run_cases(args: argparse.Namespace, setup: Setup, scratch: Path) -> int:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # CRIU would have to dump an inherited descriptor.
@@ -95,7 +85,6 @@ def run_cases(args: argparse.Namespace, setup: Setup, scratch: Path) -> int:
         return 2
     results = Results.load(args.results) if args.update else Results(describe_machine(setup.criu, args.scale))
     track, started = Track(scratch, setup.root, args.rounds, results, args.results), time.monotonic()
-    warm_memory(scratch, round(WARM_BYTES * args.scale))
     for name in args.case or cases:
         print(f"[{time.monotonic() - started:4.0f} s] {name}", file=sys.stderr)
         track.race(cases[name])

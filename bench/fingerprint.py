@@ -30,6 +30,11 @@ class Fingerprint:
         found._add_directory(str(content_of(pid)), "")
         return found
 
+    @property
+    def footprint(self) -> int:
+        """About how much memory the files take."""
+        return self.data_bytes + 2048 * self.files
+
     def expect(self, restored: "Fingerprint", whole_seconds: bool) -> None:
         for name in "mounts", "files", "data_bytes", "content", *([] if whole_seconds else ["nanoseconds"]):
             if getattr(self, name) != getattr(restored, name):

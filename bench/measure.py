@@ -81,3 +81,14 @@ def _read(pid: int, name: str) -> bytes:
         return Path(f"/proc/{pid}/{name}").read_bytes()
     except (FileNotFoundError, ProcessLookupError):
         return b""
+
+
+def warm_memory(size: int) -> None:
+    """Touch and free `size` bytes, which the kernel then hands out first.
+
+    A virtual machine's first touch of a page is slow, and its host may take a free page back within seconds.
+    """
+    piece = bytes(1 << 20)
+    with open(os.memfd_create("warm"), "wb", buffering=0) as file:
+        for _ in range(size // len(piece)):
+            file.write(piece)

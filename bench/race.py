@@ -9,12 +9,13 @@ from shutil import rmtree
 import container
 import linux
 from fingerprint import Fingerprint
-from measure import Failure, Usage, measure
+from measure import Failure, Usage, measure, warm_memory
 from results import Results, Run
 from tools import Check, Tool
 
 REPEAT_SECONDS = 25
 """No further round of a case's dumps, or of its restores, begins once the repeats have taken this long."""
+MOST_WARM_IMAGE_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,9 @@ class Track:
             self.results.mounts[case.name] = len(source.mounts)
             for tool, is_first in self._turns(case.tools, lambda tool: tool.dumps):
                 image = images / tool.name
-                if not is_first:
+                if is_first:
+                    warm_memory(min(source.footprint, MOST_WARM_IMAGE_BYTES))
+                else:
                     rmtree(image)
                 image.mkdir()
                 usage = measure(tool.dump(pid, image), watch_memory=is_first)
@@ -69,6 +72,8 @@ class Track:
             if is_first and tool.assemble:
                 image.mkdir()
                 tool.assemble(image)
+            if is_first:
+                warm_memory(source.footprint)
             with linux.fresh_tmpfs(self.scratch / "destination") as into, linux.ending_new_processes():
                 usage = measure(tool.restore(image, into), watch_memory=is_first)
                 if is_first and tool.check != Check.EXIT_STATUS:
