@@ -58,6 +58,8 @@ pub enum NoteKind {
     ReservationLeftOut,
     /// The destination cannot hold an attribute or flag, or something was refused under `best_effort`.
     NotRestored,
+    /// A file's holes could not be found, so they were read and saved as zeros.
+    HolesFilled,
 }
 
 /// Collects notes from all threads.

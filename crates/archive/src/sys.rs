@@ -1,9 +1,11 @@
-//! The calls into libc, and the crate's only `unsafe`.
+//! The calls into libc, the choice of instructions, and the crate's only `unsafe`.
 #![allow(unsafe_code)]
 
 use std::any::Any;
 use std::ffi::{CString, c_void};
+use std::io;
 use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr;
 use std::sync::Mutex;
@@ -67,4 +69,38 @@ pub(crate) fn glob_matches(pattern: &[u8], name: &[u8]) -> bool {
     let (Ok(pattern), Ok(name)) = (CString::new(pattern), CString::new(name)) else { return false };
     // SAFETY: both are NUL-terminated, and outlive the call.
     unsafe { libc::fnmatch(pattern.as_ptr(), name.as_ptr(), 0) == 0 }
+}
+
+/// Runs `work`, compiled for BMI2 where the processor has it. That reaches only the code that is inlined into it.
+#[inline(never)]
+pub(crate) fn with_bit_instructions<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[target_feature(enable = "bmi1,bmi2,lzcnt")]
+        fn with_bmi2<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        if is_x86_feature_detected!("bmi1") && is_x86_feature_detected!("bmi2") && is_x86_feature_detected!("lzcnt") {
+            // SAFETY: the processor has these features.
+            return unsafe { with_bmi2(work) };
+        }
+    }
+    work()
+}
+
+/// Sets bit 0 of each of `pages` to whether that page of the file, counted from `offset`, is in memory.
+pub(crate) fn resident_pages(fd: BorrowedFd, offset: u64, pages: &mut [u8]) -> io::Result<()> {
+    let len = pages.len() * rustix::param::page_size();
+    let offset = offset.try_into().map_err(|_| io::ErrorKind::FileTooLarge)?;
+    // SAFETY: the mapping is new, is never touched, and is removed again. `pages` has a byte for each of its pages.
+    unsafe {
+        let start = libc::mmap(ptr::null_mut(), len, libc::PROT_NONE, libc::MAP_SHARED, fd.as_raw_fd(), offset);
+        if start == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let result =
+            if libc::mincore(start, len, pages.as_mut_ptr()) == 0 { Ok(()) } else { Err(io::Error::last_os_error()) };
+        libc::munmap(start, len);
+        result
+    }
 }

@@ -1,14 +1,15 @@
-//! Reading regular files: their holes, their data, and whether they changed meanwhile.
+//! Reading regular files: their data, and whether they changed meanwhile.
 
 use super::Context;
 use super::describe::Inode;
+use super::holes::{find_extents, reservation};
 use crate::buffer::Buffer;
 use crate::entry::{Extent, split_last};
 use crate::error::{During, Result};
 use crate::stat::Stat;
-use crate::tar::{BLOCK, SparseMap, padding};
+use crate::tar::{SparseMap, padding};
 use crate::{Entry, EntryKind, NoteKind};
-use rustix::fs::{FileType, Mode, OFlags, SeekFrom, fstatfs, openat, seek};
+use rustix::fs::{FileType, Mode, OFlags, openat};
 use rustix::io::{Errno, pread};
 use rustix::path::Arg;
 use std::os::fd::{AsFd, OwnedFd};
@@ -88,7 +89,7 @@ impl Layout {
     /// Writes the header.
     pub fn begin(fd: &OwnedFd, path: &Path, stat: &Stat, out: &mut Buffer, context: &Context) -> Result<Self> {
         debug_assert_eq!(stat.file_type, FileType::RegularFile);
-        let extents = find_extents(fd, stat.size).during("find its holes")?;
+        let extents = find_extents(fd, path, stat, context)?;
         let data_len = extents.iter().map(|extent| extent.len).sum();
         let map = (data_len < stat.size).then(|| SparseMap::new(&extents, stat.size));
         let entry = Entry {
@@ -101,40 +102,6 @@ impl Layout {
         context.write_header(&entry, map.as_ref().map_or(0, SparseMap::stored_len) + data_len, out);
         Ok(Self { map, extents, data_len })
     }
-}
-
-fn find_extents(fd: &OwnedFd, size: u64) -> rustix::io::Result<Vec<Extent>> {
-    let find = |what| match seek(fd, what) {
-        Err(Errno::NXIO) => Ok(size),
-        found => found.map(|offset| offset.min(size)),
-    };
-    let (mut extents, mut offset) = (Vec::new(), 0);
-    while offset < size {
-        // GNU tar needs whole blocks in every extent but the last.
-        let end = find(SeekFrom::Hole(offset))?.next_multiple_of(BLOCK as u64).min(size);
-        if end > offset {
-            extents.push(Extent { offset, len: end - offset });
-        }
-        offset = if end < size { find(SeekFrom::Data(end))? } else { size };
-    }
-    Ok(extents)
-}
-
-/// The value of `Entry::reserved`. Space that was never written seeks as a hole, and shows only in the block count.
-fn reservation(fd: &OwnedFd, path: &Path, stat: &Stat, extents: &[Extent], context: &Context) -> Result<u64> {
-    let blocks = |len: u64| len.next_multiple_of(stat.block_size.into());
-    let unexplained = stat.allocated.saturating_sub(extents.iter().map(|extent| blocks(extent.len)).sum());
-    // A disk file system counts its own indexes and attribute blocks too.
-    let could_be_overhead = unexplained <= (128 << 10) + stat.allocated / 128;
-    if unexplained == 0 || could_be_overhead && fstatfs(fd).during("stat it")?.f_type as u32 != libc::TMPFS_MAGIC as u32
-    {
-        return Ok(0);
-    }
-    if stat.allocated >= stat.size {
-        return Ok(stat.allocated);
-    }
-    context.notes.add(NoteKind::ReservationLeftOut, path, format_args!("{unexplained} bytes"));
-    Ok(0)
 }
 
 /// Zeros stand in for what a file has lost since its header was written.

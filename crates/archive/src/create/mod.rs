@@ -5,6 +5,7 @@
 
 mod contents;
 mod describe;
+mod holes;
 mod job;
 mod listing;
 mod output;

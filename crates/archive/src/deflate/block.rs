@@ -3,6 +3,7 @@
 use super::END_OF_BLOCK;
 use super::bits::{BitWriter, Code};
 use super::huffman::{code_lengths, codes};
+use crate::sys::with_bit_instructions;
 use std::ops::Range;
 
 pub const MAX_HEADER_BYTES: usize = 176;
@@ -88,33 +89,40 @@ impl Block {
         self.write_body(data, &codes(&lens), &codes(&distance_lens), bits);
     }
 
-    /// Estimates each symbol's count, and counts the literals. A quarter of those is looked at, so all get a code.
+    /// Estimates each symbol's count, and counts the literals. An eighth of those is looked at, so all get a code.
     #[inline(never)]
     fn count_symbols(&self, data: &[u8]) -> ([u32; SYMBOLS], usize) {
         let mut counts = [0; SYMBOLS];
         counts[..=END_OF_BLOCK].fill(1);
-        let mut count = |sample: &[u8]| sample.iter().for_each(|&byte| counts[usize::from(byte)] += 4);
+        let mut count = |sample: &[u8]| sample.iter().for_each(|&byte| counts[usize::from(byte)] += 8);
         let (mut at, mut literals) = (0, 0);
         for (index, sequence) in self.sequences.iter().enumerate() {
             let run = usize::from(sequence.literals);
             if run > 256 {
-                count(&data[at..at + run / 4]);
-            } else if index % 64 < 16 {
-                // Sixteen in a row, because every fourth could fall in step with records of a fixed size.
+                count(&data[at..at + run / 8]);
+            } else if index % 128 < 16 {
+                // Sixteen in a row, because every eighth could fall in step with records of a fixed size.
                 count(&data[at..at + run]);
             }
             at += run + usize::from(sequence.length) + MIN_MATCH;
             literals += run;
         }
-        count(&data[at..at + (data.len() - at) / 4]);
+        count(&data[at..at + (data.len() - at) / 8]);
         for (&count, (symbol, _)) in self.length_counts.iter().zip(LENGTH_SYMBOLS) {
             counts[usize::from(symbol)] += count;
         }
         (counts, literals + data.len() - at)
     }
 
-    #[inline(never)]
     fn write_body(&self, data: &[u8], symbols: &[Code], distances: &[Code; DISTANCE_SYMBOLS], writer: &mut BitWriter) {
+        with_bit_instructions(
+            #[inline(always)]
+            || self.write_codes(data, symbols, distances, writer),
+        );
+    }
+
+    #[inline(always)]
+    fn write_codes(&self, data: &[u8], symbols: &[Code], distances: &[Code; DISTANCE_SYMBOLS], writer: &mut BitWriter) {
         let literal_codes: &[Code; 256] = symbols.first_chunk().expect("literals are the first symbols");
         let length_codes: [Code; 256] = std::array::from_fn(|length| {
             let (symbol, extra_bits) = LENGTH_SYMBOLS[length];

@@ -7,6 +7,7 @@ use super::bits::{BitWriter, LENGTHS_AT_BIT, SLACK, reverse_nibble};
 use super::huffman::{code_lengths, codes};
 use super::{END_OF_BLOCK, word_at};
 use crate::buffer::Buffer;
+use crate::sys::with_bit_instructions;
 
 /// The bit offsets of the second, third and fourth quarters.
 pub type Lanes = [u32; 3];
@@ -21,6 +22,14 @@ const HEADER_BITS: usize = LENGTHS_AT_BIT + 4 * (SYMBOLS + DISTANCE_LENS.len());
 const HEADER_ROOM: usize = HEADER_BITS.div_ceil(8) + SLACK;
 
 pub fn encode_lanes(data: &[u8], out: &mut Buffer) -> Lanes {
+    with_bit_instructions(
+        #[inline(always)]
+        || encode(data, out),
+    )
+}
+
+#[inline(always)]
+fn encode(data: &[u8], out: &mut Buffer) -> Lanes {
     // Only a sample is counted, so every byte keeps a code.
     let mut counts = [1; SYMBOLS];
     for part in data.chunks(2048) {
@@ -74,7 +83,10 @@ pub fn decode_lanes(block: &[u8], lanes: Lanes, out: &mut [u8]) -> Option<()> {
     // Each lane's last byte is left to the careful loop, which notices a lane that has stuck.
     let quick = quarter.saturating_sub(1);
     let mut at = starts;
-    let done = side_by_side(block, &table, &mut at, [&mut first[..quick], second, third, fourth]);
+    let done = with_bit_instructions(
+        #[inline(always)]
+        || side_by_side(block, &table, &mut at, [&mut first[..quick], second, third, fourth]),
+    );
 
     for (at, lane) in at.iter_mut().zip([first, second, third, fourth]) {
         for byte in &mut lane[done..] {
@@ -89,6 +101,7 @@ pub fn decode_lanes(block: &[u8], lanes: Lanes, out: &mut [u8]) -> Option<()> {
 }
 
 /// Decodes the same number of bytes in each lane, short of the first lane's end and of the block's, and returns it.
+#[inline(always)]
 fn side_by_side(block: &[u8], table: &[u16; 1 << MAX_LEN], at: &mut [usize; 4], lanes: [&mut [u8]; 4]) -> usize {
     let Some(last_word) = block.len().checked_sub(8) else { return 0 };
     let [a, b, c, d] = lanes.map(|lane| lane.as_chunks_mut::<PER_WORD>().0);

@@ -4,9 +4,10 @@ use super::bits::{BitWriter, SLACK};
 use super::block::{Block, MAX_HEADER_BYTES};
 use super::word_at;
 use crate::buffer::Buffer;
+use crate::sys::with_bit_instructions;
 use std::ops::Range;
 
-const HASH_BITS: u32 = 15;
+const HASH_BITS: u32 = 14;
 const WINDOW: usize = 1 << 15;
 /// No match starts this close to a block's end, so that whole words can be loaded.
 const MARGIN: usize = 16;
@@ -37,8 +38,17 @@ impl Matcher {
         while start < data.len() {
             let window = &data[..data.len().min(start + MAX_BLOCK)];
             // Text is faster and smaller without its short matches, and machine code has few others.
-            let run =
-                if is_text { self.find_matches::<6>(window, start) } else { self.find_matches::<4>(window, start) };
+            let run = if is_text {
+                with_bit_instructions(
+                    #[inline(always)]
+                    || self.find_matches::<6>(window, start),
+                )
+            } else {
+                with_bit_instructions(
+                    #[inline(always)]
+                    || self.find_matches::<5>(window, start),
+                )
+            };
             // A long run without a match is likely noise, which is best stored, in a block of its own.
             let split = if run.len() >= LONG_RUN { run.start } else { run.end };
             for part in [start..split, split..run.end].into_iter().filter(|part| !part.is_empty()) {
@@ -54,7 +64,7 @@ impl Matcher {
     /// Finds the matches from `start` to the end of `data` or of a long run of literals, and returns the last run.
     ///
     /// Candidates are looked up by their first `HASHED` bytes.
-    #[inline(never)]
+    #[inline(always)]
     fn find_matches<const HASHED: u32>(&mut self, data: &[u8], start: usize) -> Range<usize> {
         let Self { table, block } = self;
         let hash =

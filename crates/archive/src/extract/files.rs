@@ -4,7 +4,8 @@ use super::Context;
 use super::metadata::{Metadata, Target};
 use crate::entry::split_last;
 use crate::error::{During, Result};
-use rustix::fs::{FallocateFlags, OFlags, fallocate, openat};
+use crate::stat::Stat;
+use rustix::fs::{FallocateFlags, Mode, OFlags, fallocate, openat};
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
@@ -22,8 +23,16 @@ pub struct NewFile {
 
 pub struct OpenFile {
     file: File,
+    created_as: Stat,
     path: PathBuf,
     metadata: Metadata,
+}
+
+/// Files that are created alike in one directory get the same owner and mode, so only the first needs a stat.
+pub struct LastCreated {
+    directory: Arc<OwnedFd>,
+    mode: Mode,
+    stat: Stat,
 }
 
 /// A range of the chunk, and where in a file it goes.
@@ -33,11 +42,24 @@ pub struct Write {
 }
 
 impl NewFile {
-    pub fn create(self, context: &Context) -> Result<OpenFile> {
-        match self.open(context) {
-            Ok(file) => Ok(OpenFile { file, path: self.path, metadata: self.metadata }),
+    pub fn create(self, last: &mut Option<LastCreated>, context: &Context) -> Result<OpenFile> {
+        match self.open(context).and_then(|file| Ok((self.stat(&file, last)?, file))) {
+            Ok((created_as, file)) => Ok(OpenFile { file, created_as, path: self.path, metadata: self.metadata }),
             Err(error) => Err(error.at(&self.path)),
         }
+    }
+
+    /// Only the type, owner and mode are sure to be this file's.
+    fn stat(&self, file: &File, last: &mut Option<LastCreated>) -> Result<Stat> {
+        let mode = self.metadata.first_mode();
+        if let Some(last) =
+            last.as_ref().filter(|last| last.mode == mode && Arc::ptr_eq(&last.directory, &self.directory))
+        {
+            return Ok(last.stat);
+        }
+        let stat = Stat::of(file).during("stat it")?;
+        *last = Some(LastCreated { directory: Arc::clone(&self.directory), mode, stat });
+        Ok(stat)
     }
 
     fn open(&self, context: &Context) -> Result<File> {
@@ -63,7 +85,8 @@ impl OpenFile {
 
     /// Metadata comes last, because a write changes the time and clears capabilities and set-id bits.
     fn finish(self, context: &Context) -> Result<()> {
-        self.metadata.apply(Target::Open(self.file.as_fd()), &self.path, context).map_err(|error| error.at(&self.path))
+        let applied = self.metadata.apply(Target::Open(self.file.as_fd()), &self.created_as, &self.path, context);
+        applied.map_err(|error| error.at(&self.path))
     }
 }
 
@@ -105,12 +128,12 @@ impl Batch {
 
     /// Does the work, and leaves the batch empty.
     pub fn run(&mut self, chunk: &[u8], context: &Context) -> Result<()> {
-        let mut start = 0;
+        let (mut start, mut last_created) = (0, None);
         for (destination, end) in self.files.drain(..) {
             let writes = &self.writes[std::mem::replace(&mut start, end)..end];
             let whole = match destination {
                 Destination::New(file) => {
-                    let file = file.create(context)?;
+                    let file = file.create(&mut last_created, context)?;
                     file.write(writes, chunk)?;
                     Some(file)
                 }

@@ -2,7 +2,7 @@
 
 use super::Context;
 use crate::entry::Xattrs;
-use crate::error::{During, Error, ErrorKind, Escaped, Result};
+use crate::error::{Error, ErrorKind, Escaped, Result};
 use crate::stat::{Stat, proc_path};
 use crate::xattr::{self, IdKind};
 use crate::{Entry, NoteKind, acl};
@@ -73,10 +73,16 @@ impl Metadata {
         Mode::from_raw_mode(if self.xattrs.is_empty() && !self.inherits_acls { self.mode & 0o777 } else { 0o600 })
     }
 
+    /// Whether a directory that has this can still be filled, and passes nothing on.
+    pub fn leaves_directory_usable(&self) -> bool {
+        self.xattrs.is_empty() && self.mode & (SET_ID_BITS | 0o700) == 0o700
+    }
+
+    /// `now` gives the inode's type, owner and mode.
+    ///
     /// The order matters: a change of owner clears capabilities and set-id bits, and an ACL changes the mode.
-    pub fn apply(&self, target: Target, path: &Path, context: &Context) -> Result<()> {
+    pub fn apply(&self, target: Target, now: &Stat, path: &Path, context: &Context) -> Result<()> {
         let (Target::Open(fd) | Target::Special { fd, .. }) = target;
-        let now = Stat::of(fd).during("stat it")?;
         let mut mode = self.mode;
         if (now.uid, now.gid) != (self.uid, self.gid) {
             let (uid, gid) = (Some(Uid::from_raw(self.uid)), Some(Gid::from_raw(self.gid)));

@@ -3,6 +3,7 @@
 use super::Context;
 use super::metadata::{Metadata, Target};
 use crate::error::{During, Error, ErrorKind, Result};
+use crate::stat::Stat;
 use crate::{Entry, EntryKind};
 use rustix::fs::{FileType, Mode, OFlags, makedev, mknodat, openat, symlinkat};
 use rustix::io::Errno;
@@ -47,7 +48,8 @@ pub fn create(directory: &OwnedFd, name: &[u8], entry: &Entry, metadata: &Metada
     created.during("create it")?;
     let fd =
         openat(directory, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()).during("open it")?;
-    metadata.apply(Target::Special { fd: fd.as_fd(), directory: directory.as_fd(), name }, &entry.path, context)?;
+    let target = Target::Special { fd: fd.as_fd(), directory: directory.as_fd(), name };
+    metadata.apply(target, &Stat::of(&fd).during("stat it")?, &entry.path, context)?;
     if entry.flags != 0 {
         context.not_restored(&entry.path, "set its flags", Errno::NOTTY);
     }

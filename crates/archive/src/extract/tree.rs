@@ -33,6 +33,8 @@ struct Directory {
     existed: bool,
     passes_on_acls: bool,
     ending: Ending,
+    /// Whether it has got its ending early, and was not entered since.
+    finished: bool,
     flags: u32,
 }
 
@@ -62,19 +64,39 @@ pub struct Tree<'a> {
     fd: Arc<OwnedFd>,
     path: Vec<u8>,
     ancestors: Vec<Level>,
+    /// Set while the cursor is in a directory that was just made, and is still empty.
+    untouched: Option<Stat>,
 }
 
 impl<'a> Tree<'a> {
     pub fn new(into: BorrowedFd, context: &'a Context<'a>) -> Result<Self> {
         let fd = open_directory(into, b".").during("open the destination")?;
         let top = Directory::existing(&fd, &Stat::of(&fd).during("stat the destination")?);
-        let (children, flagged_files, path, ancestors) = Default::default();
+        let (children, flagged_files, path, ancestors, untouched) = Default::default();
         let (directories, fd) = (vec![top], Arc::new(fd));
-        Ok(Self { context, directories, children, flagged_files, remembered_bytes: 0, current: 0, fd, path, ancestors })
+        Ok(Self {
+            context,
+            directories,
+            children,
+            flagged_files,
+            remembered_bytes: 0,
+            current: 0,
+            fd,
+            path,
+            ancestors,
+            untouched,
+        })
+    }
+
+    /// Gives a directory to create things in.
+    pub fn enter(&mut self, path: &[u8]) -> Result<Parent> {
+        self.move_to(path)?;
+        self.untouched = None;
+        Ok(Parent { fd: Arc::clone(&self.fd), passes_on_acls: self.directories[self.current].passes_on_acls })
     }
 
     /// Moves the cursor to a directory, making what is missing on the way.
-    pub fn enter(&mut self, path: &[u8]) -> Result<Parent> {
+    fn move_to(&mut self, path: &[u8]) -> Result<()> {
         let common = self.path.iter().zip(path).take_while(|(here, there)| here == there).count();
         while self.path.len() > common || !self.path.is_empty() && path.get(self.path.len()).is_some_and(|&b| b != b'/')
         {
@@ -87,11 +109,11 @@ impl<'a> Tree<'a> {
                 None => self.make(key.1)?,
             }
         }
-        Ok(Parent { fd: Arc::clone(&self.fd), passes_on_acls: self.directories[self.current].passes_on_acls })
+        Ok(())
     }
 
     pub fn add_directory(&mut self, path: &Path, mut metadata: Metadata, flags: u32) -> Result<()> {
-        self.enter(bytes_of(path))?;
+        self.move_to(bytes_of(path))?;
         self.remember(metadata.xattr_bytes())?;
         let directory = &mut self.directories[self.current];
         metadata.inherits_acls = directory.existed;
@@ -116,6 +138,7 @@ impl<'a> Tree<'a> {
     }
 
     pub fn finish(mut self) -> Result<()> {
+        self.untouched = None;
         for (directory, name, flags) in std::mem::take(&mut self.flagged_files) {
             self.go_to(directory)?;
             let path = path_of(&self.path).join(path_of(&name));
@@ -125,6 +148,9 @@ impl<'a> Tree<'a> {
         }
         // Children go first, and the cursor leaves each before its mode can forbid that.
         for index in (0..self.directories.len()).rev() {
+            if self.directories[index].finished {
+                continue;
+            }
             self.go_to(index)?;
             let (fd, path) = (Arc::clone(&self.fd), path_of(&self.path).to_owned());
             self.go_up()?;
@@ -162,6 +188,7 @@ impl<'a> Tree<'a> {
         self.children.insert((self.current, name), self.directories.len());
         self.directories.push(directory);
         self.push(self.directories.len() - 1, fd);
+        self.untouched = (!existed).then_some(stat);
         Ok(())
     }
 
@@ -180,6 +207,7 @@ impl<'a> Tree<'a> {
 
     fn go_down(&mut self, child: usize) -> Result<()> {
         let fd = self.reopen(&self.directories[child].name, child)?;
+        self.directories[child].finished = false;
         self.push(child, fd);
         Ok(())
     }
@@ -195,7 +223,22 @@ impl<'a> Tree<'a> {
         self.path.extend_from_slice(&self.directories[child].name);
     }
 
+    /// An empty directory, as most mountpoints are, is finished as it is left, which saves opening it again.
+    fn finish_if_empty(&mut self) -> Result<()> {
+        let directory = &mut self.directories[self.current];
+        if let (Some(stat), Ending::Metadata(metadata)) = (self.untouched.take(), &directory.ending)
+            && directory.flags == 0
+            && metadata.leaves_directory_usable()
+        {
+            let (target, path) = (Target::Open(self.fd.as_fd()), path_of(&self.path));
+            metadata.apply(target, &stat, path, self.context).map_err(|error| error.at(path))?;
+            directory.finished = true;
+        }
+        Ok(())
+    }
+
     fn go_up(&mut self) -> Result<()> {
+        self.finish_if_empty()?;
         let Some(Level { directory, fd, path_len }) = self.ancestors.pop() else { return Ok(()) };
         self.fd = fd.map_or_else(|| self.reopen(b"..", directory).map(Arc::new), Ok)?;
         self.current = directory;
@@ -214,11 +257,10 @@ impl<'a> Tree<'a> {
 impl Directory {
     fn existing(fd: &OwnedFd, stat: &Stat) -> Self {
         let passes_on_acls = !matches!(fgetxattr(fd, acl::DEFAULT, &mut [0u8; 0]), Err(Errno::NODATA | Errno::NOTSUP));
-        let ending = Ending::OldTime(stat.mtime);
-        Self { parent: 0, depth: 0, name: Arc::default(), id: stat.id, existed: true, passes_on_acls, ending, flags: 0 }
+        Self { existed: true, passes_on_acls, ..Self::unplaced(stat, Ending::OldTime(stat.mtime)) }
     }
 
-    /// Until the end, a new directory is its creator's alone, and passes nothing on.
+    /// Until it is finished, a new directory is its creator's alone, and passes nothing on.
     fn new(fd: &OwnedFd, stat: &Stat, parent: &Self, context: &Context) -> Result<Self> {
         if parent.passes_on_acls {
             remove_acls(Target::Open(fd.as_fd())).during("remove inherited ACLs")?;
@@ -227,14 +269,19 @@ impl Directory {
             fchmod(fd, Mode::RWXU).during("set a directory's mode")?;
         }
         let ending = Ending::Metadata(Metadata::of_implied_directory(stat, context));
-        let name = Arc::default();
-        Ok(Self { parent: 0, depth: 0, name, id: stat.id, existed: false, passes_on_acls: false, ending, flags: 0 })
+        Ok(Self::unplaced(stat, ending))
+    }
+
+    fn unplaced(stat: &Stat, ending: Ending) -> Self {
+        let (parent, depth, name, existed, passes_on_acls, finished, flags) = Default::default();
+        Self { parent, depth, name, id: stat.id, existed, passes_on_acls, ending, finished, flags }
     }
 
     fn finish(&self, fd: BorrowedFd, path: &Path, context: &Context) -> Result<()> {
+        let now = Stat::of(fd).during("stat it")?;
         match &self.ending {
-            Ending::Metadata(metadata) => metadata.apply(Target::Open(fd), path, context)?,
-            Ending::OldTime(mtime) if Stat::of(fd).during("stat it")?.mtime != *mtime => {
+            Ending::Metadata(metadata) => metadata.apply(Target::Open(fd), &now, path, context)?,
+            Ending::OldTime(mtime) if now.mtime != *mtime => {
                 context.if_permitted(set_mtime(Target::Open(fd), *mtime), path, "set its time")?;
             }
             Ending::OldTime(_) => {}

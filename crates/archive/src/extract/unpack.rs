@@ -88,7 +88,7 @@ impl<'a> Unpacker<'a> {
     pub fn end_chunk(&mut self, batch: &mut Batch) -> Result<()> {
         let file = match std::mem::replace(&mut self.sink, Sink::Nowhere) {
             Sink::Nowhere => return Ok(()),
-            Sink::New(file) => Arc::new(file.create(self.context)?),
+            Sink::New(file) => Arc::new(file.create(&mut None, self.context)?),
             Sink::Open(file) => file,
         };
         batch.add_open(Arc::clone(&file));

@@ -8,7 +8,7 @@ use rustix::fs::{self as raw, AtFlags, CWD, FallocateFlags, FileType, IFlags, Mo
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, lchown, symlink};
+use std::os::unix::fs::{FileExt, MetadataExt, lchown, symlink};
 use std::path::Path;
 
 crate::tests![
@@ -17,6 +17,9 @@ crate::tests![
     gnu_formats_and_sparse_forms,
     a_full_tmpfs_fits_again,
     deep_and_wide_trees_need_few_descriptors,
+    holes_on_ramfs,
+    directories_that_are_filled_later,
+    files_created_alike_keep_their_own_owners,
     random_trees,
 ];
 
@@ -219,4 +222,50 @@ fn random_trees() {
         Ok(())
     });
     result.unwrap();
+}
+
+fn holes_on_ramfs() {
+    let (source, twin, copy) = (Tmpfs::of_type("ramfs", c""), Tmpfs::new(), Tmpfs::new());
+    for top in [&source, &twin] {
+        sparse_file(&top.join("large"), 1 << 30, [0, (1 << 28) - 100, 3 << 28]);
+        sparse_file(&top.join("small"), 0, [50_000]);
+        sparse_file(&top.join("all-hole"), 1 << 30, []);
+        write(top.join("zeros"), vec![0; 10_000]);
+        shell(top, "chmod 755 .; touch -d @1000 * .", b"");
+    }
+    let blocks = |top: &Path| ["large", "small", "all-hole"].map(|name| top.join(name).metadata().unwrap().blocks());
+    let (archive, summary) = pack(&source, &CreateOptions::default());
+    assert_eq!((notes(&summary), blocks(&source)), (vec![], blocks(&twin)));
+    unpack(&archive, &copy, &ExtractOptions::default()).unwrap();
+    assert_same(&copy, &twin);
+
+    fs::remove_file(source.join("large")).unwrap();
+    fs::remove_file(source.join("all-hole")).unwrap();
+    let as_reader = || {
+        let top = locate(&source);
+        rustix::thread::set_thread_uid(raw::Uid::from_raw(1234)).unwrap();
+        pack_roots(&[Root::new(std::os::fd::AsFd::as_fd(&top), Path::new(""))], &CreateOptions::default()).1
+    };
+    let summary = std::thread::scope(|scope| scope.spawn(as_reader).join().unwrap());
+    // Reading the holes changes the file's block count.
+    assert_eq!((notes(&summary), summary.bytes), (vec![(NoteKind::Changed, 1), (NoteKind::HolesFilled, 1)], 65_000));
+}
+
+fn directories_that_are_filled_later() {
+    let top = Tmpfs::new();
+    let script =
+        "mkdir plain set-gid closed empty; for d in plain set-gid closed; do mkdir $d/sub; echo > $d/file; done
+        chown 7:8 *; chmod 2755 set-gid; chmod 500 closed; find . -exec touch -d @1000 {} +";
+    shell(&top, script, b"");
+    from_gnu_tar(&top, "--no-recursion plain set-gid closed empty */sub */file");
+}
+
+fn files_created_alike_keep_their_own_owners() {
+    let top = Tmpfs::new();
+    let script = "touch a b c d e f; chown 7:8 b c; chmod 666 d e; chmod 4644 f; mkdir g; touch g/a";
+    shell(&top, script, b"");
+    let (archive, copy) = (pack(&top, &CreateOptions::default()).0, Tmpfs::new());
+    shell(&copy, "mkdir g; chgrp 9 g; chmod g+s g", b"");
+    unpack(&archive, &copy, &ExtractOptions::default()).unwrap();
+    assert_same(&copy, &top);
 }

@@ -20,8 +20,12 @@ impl Tmpfs {
     }
 
     pub fn with(options: &CStr) -> Self {
+        Self::of_type("tmpfs", options)
+    }
+
+    pub fn of_type(name: &str, options: &CStr) -> Self {
         let directory = tempfile::tempdir().unwrap();
-        mount("tmpfs", directory.path(), "tmpfs", MountFlags::empty(), options).unwrap();
+        mount(name, directory.path(), name, MountFlags::empty(), options).unwrap();
         Self(directory)
     }
 }
