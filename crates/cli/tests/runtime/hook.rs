@@ -212,10 +212,19 @@ fn without_runc_the_operator_names_the_source() {
 }
 
 fn mountsnap_reads_the_hooks_volumes() {
-    let (_pod, stopped_at) = checkpointed_pod(Container::pod());
+    let mut pod = Container::pod();
+    pod.map_ids(100_000);
+    let (mut pod, stopped_at) = checkpointed_pod(pod);
     empty_volumes("shm cache");
+    pod.map_ids(200_000);
+    pod.write_config();
     assert_eq!(sh("mountsnap restore -D image --bundle bundle -- cat /cache/file"), "cached");
-    assert_eq!(count(), stopped_at);
+    assert_eq!((count(), &*sh("stat -c %u shm shm/counter")), (stopped_at, "0\n200000"));
+
+    sh("mountsnap verify image");
+    assert_eq!(sh("mountsnap ls image /cache; mountsnap cat image /cache/file"), "file\ncached");
+    sh("sed -i 's/\"size\":/&1/' image/mountsnap-volumes.json");
+    says("mountsnap verify image", 1, &["mountsnap-volumes.json"]);
 }
 
 fn other_actions_need_nothing() {
