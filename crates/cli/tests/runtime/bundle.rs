@@ -16,6 +16,7 @@ pub const TESTS: &[Test] = crate::tests![
     the_id_maps_are_the_bundles,
     flags_win,
     a_recursive_bind_brings_its_submounts,
+    a_bind_of_the_hosts_sys_needs_no_flags,
     what_covers_a_bind_is_saved,
     what_the_bundle_protects_stays_protected,
     a_node_agent_works_from_its_own_container,
@@ -152,6 +153,21 @@ fn a_recursive_bind_brings_its_submounts() {
     assert_eq!(restore("--strict").sh("cat /cache/inner/file"), "inner");
     sh("umount cache/inner; rmdir cache/inner; ln -s /proc cache/inner");
     says("mountsnap restore -D image --bundle bundle --dry-run", 1, &["--external 'mnt[/cache/inner]:PATH'"]);
+}
+
+/// As in `runc spec --rootless`, where the container's cgroups cover the host's that came along.
+fn a_bind_of_the_hosts_sys_needs_no_flags() {
+    let mut container = Container::new();
+    container.map_ids(100_000);
+    container.push(
+        json!({"destination": "/sys", "source": "/sys", "options": ["rbind", "nosuid", "noexec", "nodev", "ro"]}),
+    );
+    container.push(
+        json!({"destination": "/sys/fs/cgroup", "type": "cgroup", "options": ["nosuid", "noexec", "nodev", "ro"]}),
+    );
+    let process = container.start();
+    dump(&process, "");
+    assert_eq!(restore("--strict").mounts(), process.mounts());
 }
 
 fn what_covers_a_bind_is_saved() {

@@ -108,7 +108,7 @@ pub struct Planned {
 
 #[derive(PartialEq, Serialize, Deserialize)]
 pub enum Kind {
-    Bind { source: Text, recursive: bool },
+    Bind { source: Text, recursive: bool, seals_submounts: bool },
     Cgroup,
     Other,
 }
@@ -143,9 +143,11 @@ impl Bundle {
             let has = |wanted: &str| entry.options.iter().any(|option| option == wanted);
             let access = entry.options.iter().rfind(|option| matches!(option.as_str(), "ro" | "rw"));
             let kind = match &*entry.fstype {
-                fstype if fstype == "bind" || has("bind") || has("rbind") => {
-                    Kind::Bind { source: directory.join(&entry.source).into(), recursive: has("rbind") }
-                }
+                fstype if fstype == "bind" || has("bind") || has("rbind") => Kind::Bind {
+                    source: directory.join(&entry.source).into(),
+                    recursive: has("rbind"),
+                    seals_submounts: has("rro"),
+                },
                 "cgroup" | "cgroup2" => Kind::Cgroup,
                 _ => Kind::Other,
             };

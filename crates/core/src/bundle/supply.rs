@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
-use super::{Bundle, Kind, cgroups, masks};
+use super::{Bundle, Kind, Planned, cgroups, masks};
 use crate::error::Result;
 use crate::image::Image;
 use crate::kernel::procfs::Proc;
@@ -83,12 +83,7 @@ impl Bundle {
         if self.devices.contains(key) {
             return Some(Grant { source: key.clone(), is_read_only: false, is_volume: false });
         }
-        // A recursive bind brings along the mounts below its source.
-        let (bind, below) = self.mount_holding(key).filter(|_| path::is_normal(key))?;
-        let Kind::Bind { source, recursive: true } = &bind.kind else { return None };
-        let found = file::open_path(source.as_path()).and_then(|top| file::walk(top, below)).ok()?;
-        let is_mount = file::mount_of(&found).ok()?.1 && !file::kind(&found).ok()?.is_symlink();
-        is_mount.then(|| Grant { source: path::join(source, below), is_read_only: bind.is_read_only, is_volume: true })
+        self.mounts.iter().rev().find_map(|planned| planned.grant_submount(key))
     }
 
     /// The container's cgroup if that still exists, and otherwise the one that the restored processes will be in.
@@ -113,6 +108,18 @@ impl Bundle {
             Some(ours)
         })?;
         Some(Grant { source, is_read_only: planned.is_read_only, is_volume: false })
+    }
+}
+
+impl Planned {
+    /// A recursive bind brings along the mounts below its source, with their own flags.
+    fn grant_submount(&self, key: &Text) -> Option<Grant> {
+        let Kind::Bind { source, recursive: true, seals_submounts } = &self.kind else { return None };
+        let below = path::below(key, &self.destination).filter(|_| path::is_normal(key))?;
+        let found = file::open_path(source.as_path()).and_then(|top| file::walk(top, below)).ok()?;
+        let is_mount = file::mount_of(&found).ok()?.1 && !file::kind(&found).ok()?.is_symlink();
+        let source = path::join(source, below);
+        is_mount.then_some(Grant { source, is_read_only: *seals_submounts, is_volume: !self.is_read_only })
     }
 }
 
