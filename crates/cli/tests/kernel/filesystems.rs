@@ -6,6 +6,7 @@ pub const TESTS: &[Test] = crate::tests![
     a_bound_terminal_is_supplied_or_left_out,
     devtmpfs_is_the_hosts_and_is_never_filled,
     views_of_the_kernel_keep_their_options,
+    views_keep_to_their_namespaces,
     cgroups_leave_the_hosts_options_alone,
     a_cgroup_namespace_keeps_its_root,
     binfmt_entries_come_back,
@@ -56,6 +57,15 @@ fn views_of_the_kernel_keep_their_options() {
             "kept\n711:0\n1700:0\n755:3\n750:5"
         );
     }
+}
+
+fn views_keep_to_their_namespaces() {
+    sh("mkdir sys; mount --bind -o ro /sys sys");
+    let layout = "mount --bind /host/sys /sys; mount -t sysfs -o ro own /m; mount -t mqueue one /dev; unshare -i mount -t mqueue two /etc";
+    Sandbox::start_with("", "-n", layout).dump("");
+    let devices = Sandbox::restore("").sh("stat -c %d /sys /m");
+    assert_eq!(devices.lines().map(|device| device == sh("stat -c %d /sys")).collect::<Vec<_>>(), [true, false]);
+    assert_eq!(differences("restore.json"), ["namespace-differs"]);
 }
 
 fn cgroups_leave_the_hosts_options_alone() {

@@ -9,6 +9,7 @@ pub const TESTS: &[Test] = crate::tests![
     an_unmappable_id_names_its_file,
     an_existing_user_namespace_is_joined,
     locks_come_back_and_no_others,
+    what_a_lock_hides_is_read_elsewhere_or_named,
     a_tmpfs_of_the_hosts_root_stays_the_hosts,
     a_stricter_source_keeps_its_flags,
     a_mount_with_locked_children_is_regrouped_or_named,
@@ -92,6 +93,19 @@ fn locks_come_back_and_no_others() {
         1,
         &["/m/volume/secret", "it is locked"],
     );
+}
+
+fn what_a_lock_hides_is_read_elsewhere_or_named() {
+    let masked = "mount -t tmpfs m root/m; cd root/m; mkdir -p masked/part shown; echo kept > masked/part/file
+        mount --bind masked/part shown; mount -t tmpfs mask masked; cd $HERE";
+    let sandbox = Sandbox::start_mapped(100_000, masked, "");
+    sandbox.dump("");
+    assert_eq!(differences("dump.json"), ["content-left-out"]);
+    let restored = Sandbox::restore("--strict");
+    assert_eq!((restored.mounts(), restored.sh("cat /m/shown/file")), (sandbox.mounts(), "kept".into()));
+
+    let sandbox = Sandbox::start_mapped(100_000, &masked.replace("masked/part shown", "shown masked/part"), "");
+    says(&format!("mountsnap dump -t {} -D other {DUMP}", sandbox.pid), 1, &["/m/masked/part", "--skip-mnt '@"]);
 }
 
 fn a_tmpfs_of_the_hosts_root_stays_the_hosts() {

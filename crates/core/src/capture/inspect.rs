@@ -35,7 +35,7 @@ struct Observed {
 pub struct Inspection {
     observed: HashMap<MountId, Observed>,
     /// The mounts that lie under a locked one.
-    pub unreachable: HashSet<MountId>,
+    unreachable: HashSet<MountId>,
 }
 
 impl Inspection {
@@ -55,6 +55,14 @@ impl Inspection {
             }
         }
         Ok(inspection)
+    }
+
+    pub fn is_unreachable(&self, id: MountId) -> bool {
+        self.unreachable.contains(&id)
+    }
+
+    pub fn is_locked(&self, id: MountId) -> bool {
+        self.observed.get(&id).map_or(self.is_unreachable(id), |observed| observed.locked)
     }
 
     /// Adds what was learnt to the snapshot, and returns the mounts that turned out to block the dump.

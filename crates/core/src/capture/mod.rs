@@ -1,6 +1,7 @@
 //! Finds and freezes a process tree, reads and classifies its mounts, and saves them.
 
 mod classify;
+mod coverage;
 mod freeze;
 mod inspect;
 mod live;
@@ -120,8 +121,8 @@ fn run(options: &DumpOptions, link: &Link, mode: Mode) -> Result<Capture> {
     blockers.extend(inspect::check_layers(&proc, &live, &full, &mut kept)?);
     inspect::translate_options(&mut kept, &live, &mut report);
     classify::foresee_differences(&kept, &requests, &mut report);
-    let views = save::choose_views(&kept, &full, &inspection.unreachable);
-    save::note_unreachable(&kept, &views, &full, &inspection.unreachable, &mut report);
+    let (views, hidden) = coverage::choose_views(&kept, &full, &inspection, &mut report);
+    blockers.extend(hidden);
     (report.namespaces, report.mounts) = (kept.namespaces.len(), kept.mounts.len());
     report.end_phase("mounts", &mut clock);
 

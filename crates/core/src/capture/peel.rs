@@ -5,10 +5,44 @@ use std::os::fd::OwnedFd;
 
 use rustix::io::{self, Errno};
 
-use crate::error::{Context, Result};
+use super::live::Live;
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::kernel::channel::exactly;
+use crate::kernel::process::Child;
 use crate::kernel::procfs::Proc;
 use crate::kernel::{classic, file, mount, namespace};
 use crate::model::{Mount, MountFlags, MountId, Tree};
+
+/// Calls `visit` with a view of the files of each wanted mount. A child peels while we read, and few are open at once.
+pub fn each_view<'a>(
+    proc: &Proc,
+    live: &Live,
+    tree: &Tree<'a>,
+    wanted: &HashSet<MountId>,
+    mut visit: impl FnMut(&'a Mount, OwnedFd) -> Result<()>,
+) -> Result<()> {
+    let used: HashSet<_> = wanted.iter().map(|&id| tree.mount(id).namespace).collect();
+    let mut missing = wanted.clone();
+    for namespace in tree.snapshot.namespaces.iter().filter(|namespace| used.contains(&namespace.id)) {
+        let (_peeler, channel) = Child::tied(|channel| {
+            let peel = || {
+                live.entrances[&namespace.id].enter(proc)?;
+                Peeler::new(proc, tree, tree.root(namespace), wanted, true)?.run(|peeler, mount, handle| {
+                    let view = peeler.bare(mount, handle).cannot(|| format!("uncover {mount}"))?;
+                    channel.answer(Ok((Some(mount.id), vec![view])))
+                })
+            };
+            channel.answer(peel().map(|()| (None::<MountId>, Vec::new())))
+        })?;
+        while let (Some(id), fds) = channel.outcome::<Option<MountId>>()? {
+            let [view] = exactly(fds)?;
+            missing.remove(&id);
+            visit(tree.mount(id), view)?;
+        }
+    }
+    let hidden = |id| Error::new(ErrorKind::Unsupported, format!("cannot read {}", tree.mount(id)));
+    Error::all(missing.into_iter().map(hidden)).map_err(|error| error.cause("a locked mount hides it"))
+}
 
 pub struct Peeler<'a> {
     proc: &'a Proc,
@@ -100,7 +134,7 @@ impl<'a> Peeler<'a> {
 
     /// Turns a mount that is being visited into a view of its files alone: read-only, so that no atime changes, with
     /// their real owners, and without its children.
-    pub fn bare(&mut self, mount: &'a Mount, handle: OwnedFd) -> io::Result<OwnedFd> {
+    fn bare(&mut self, mount: &'a Mount, handle: OwnedFd) -> io::Result<OwnedFd> {
         classic::set_flags(self.proc, &handle, mount.flags | MountFlags::READ_ONLY)?;
         if mount.extra.idmap.is_some() {
             return mount::clone_without_idmap(handle);

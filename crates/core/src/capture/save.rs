@@ -1,4 +1,4 @@
-//! Archives each file system once, through the fewest mounts that show all that can be seen of it.
+//! Archives each file system once, and each volume.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::os::fd::{AsFd, OwnedFd};
@@ -6,41 +6,17 @@ use std::os::fd::{AsFd, OwnedFd};
 use mountsnap_archive::{self as archiver, CreateOptions, Root, Summary};
 
 use super::DumpOptions;
-use super::classify;
 use super::live::Live;
-use super::peel::Peeler;
+use super::peel;
 use crate::archive;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::filesystems::{self, Method};
 use crate::image::{FileSum, Writer, names};
-use crate::kernel::channel::exactly;
 use crate::kernel::file;
-use crate::kernel::process::Child;
 use crate::kernel::procfs::Proc;
-use crate::model::{Device, Ghost, IdMaps, Mount, MountId, Snapshot, Superblock, Tree, path};
-use crate::report::{Code, Finding, Report};
+use crate::model::{Device, Ghost, IdMaps, Mount, MountId, Snapshot, Superblock, Tree};
+use crate::report::Report;
 use crate::text::Text;
 use crate::worker::Link;
-
-/// For each superblock with content, the mounts to read it through. There are none if locked mounts hide them all.
-pub fn choose_views(kept: &Snapshot, full: &Tree, unreachable: &HashSet<MountId>) -> BTreeMap<Device, Vec<MountId>> {
-    let hiding: HashSet<_> = kept.mounts.iter().filter(|mount| mount.extra.locked).map(|mount| mount.parent).collect();
-    let mut candidates = classify::made(kept);
-    candidates.retain(|mount| filesystems::method(&kept.superblock(mount).fstype) == Some(Method::Content));
-    candidates.sort_by_cached_key(|mount| {
-        (mount.root.len(), mount.extra.idmap.is_some(), hiding.contains(&mount.id), full.cover(mount).is_some())
-    });
-    let (mut views, mut shown) = (BTreeMap::<_, Vec<_>>::new(), HashSet::new());
-    for mount in candidates {
-        let chosen = views.entry(mount.device).or_default();
-        let is_shown = !mount.deleted && path::ancestors(&mount.root).any(|root| shown.contains(&(mount.device, root)));
-        if !is_shown && !unreachable.contains(&mount.id) {
-            chosen.push(mount.id);
-            shown.extend((!mount.deleted).then_some((mount.device, &*mount.root)));
-        }
-    }
-    views
-}
 
 pub struct Saver<'a> {
     pub proc: &'a Proc,
@@ -58,42 +34,20 @@ type View<'a> = (&'a Mount, OwnedFd);
 impl<'a> Saver<'a> {
     pub fn save(mut self, views: &BTreeMap<Device, Vec<MountId>>, volumes: &HashSet<MountId>) -> Result<()> {
         let wanted: HashSet<_> = views.values().flatten().chain(volumes).copied().collect();
-        let used: HashSet<_> = wanted.iter().map(|&id| self.full.mount(id).namespace).collect();
-        let (mut gathered, mut reached) = (HashMap::<Device, Vec<View>>::new(), HashSet::new());
+        let mut gathered = HashMap::<Device, Vec<View>>::new();
         let (mut ghosts, mut volume_files) = (HashMap::new(), HashMap::new());
-        for namespace in self.full.snapshot.namespaces.iter().filter(|namespace| used.contains(&namespace.id)) {
-            // The views come one at a time, so that few are open at once and the child peels while we read.
-            let (_peeler, channel) = Child::tied(|channel| {
-                let peel = || {
-                    self.live.entrances[&namespace.id].enter(self.proc)?;
-                    Peeler::new(self.proc, self.full, self.full.root(namespace), &wanted, true)?.run(
-                        |peeler, mount, handle| {
-                            let view = peeler.bare(mount, handle).cannot(|| format!("uncover {mount}"))?;
-                            channel.answer(Ok((Some(mount.id), vec![view])))
-                        },
-                    )
-                };
-                channel.answer(peel().map(|()| (None::<MountId>, Vec::new())))
-            })?;
-            while let (Some(id), fds) = channel.outcome::<Option<MountId>>()? {
-                let (mount, [view]) = (self.full.mount(id), exactly(fds)?);
-                reached.insert(id);
-                if volumes.contains(&id) {
-                    volume_files.insert(id, self.save_volume(mount, view)?);
-                    continue;
-                }
-                let so_far = gathered.entry(mount.device).or_default();
-                so_far.push((mount, view));
-                if so_far.len() == views[&mount.device].len() {
-                    ghosts.extend(self.save_superblock(&gathered.remove(&mount.device).unwrap_or_default())?);
-                }
+        peel::each_view(self.proc, self.live, self.full, &wanted, |mount, view| {
+            if volumes.contains(&mount.id) {
+                volume_files.insert(mount.id, self.save_volume(mount, view)?);
+                return Ok(());
             }
-        }
-        let hidden = |id: &MountId| {
-            Error::new(ErrorKind::Unsupported, format!("cannot read {}", self.full.mount(*id)))
-                .cause("a locked mount hides it")
-        };
-        Error::all(wanted.difference(&reached).map(hidden))?;
+            let so_far = gathered.entry(mount.device).or_default();
+            so_far.push((mount, view));
+            if so_far.len() == views[&mount.device].len() {
+                ghosts.extend(self.save_superblock(&gathered.remove(&mount.device).unwrap_or_default())?);
+            }
+            Ok(())
+        })?;
         for mount in &mut self.kept.mounts {
             (mount.extra.ghost, mount.extra.volume) = (ghosts.remove(&mount.id), volume_files.remove(&mount.id));
         }
@@ -181,25 +135,5 @@ impl<'a> Saver<'a> {
         self.writer.add(FileSum { name: name.clone(), size: summary.archive_bytes, crc32: summary.checksum });
         self.report.add_archive(mount, &summary);
         Ok(summary)
-    }
-}
-
-/// Says which mounts show content that none of `views` does.
-pub fn note_unreachable(
-    kept: &Snapshot,
-    views: &BTreeMap<Device, Vec<MountId>>,
-    full: &Tree,
-    unreachable: &HashSet<MountId>,
-    report: &mut Report,
-) {
-    for mount in classify::made(kept).into_iter().filter(|mount| unreachable.contains(&mount.id)) {
-        let shows_it = |&id: &MountId| !mount.deleted && path::below(&mount.root, &full.mount(id).root).is_some();
-        if views.get(&mount.device).is_some_and(|views| !views.iter().any(shows_it)) {
-            report.differences.push(Finding::about(
-                mount,
-                Code::ContentLeftOut,
-                "a locked mount hides it, so its content is not saved",
-            ));
-        }
     }
 }

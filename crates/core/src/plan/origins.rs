@@ -6,7 +6,7 @@ use super::survey::Supplied;
 use super::{Draft, Engine, recipes};
 use crate::error::{Error, ErrorKind, Result};
 use crate::filesystems::{self, Method};
-use crate::model::{Device, Fate, Fates, Ghost, Mount, MountId, Supply, path};
+use crate::model::{Device, Fate, Fates, Ghost, Mount, MountId, Supply, ViewKind, path};
 use crate::report::{Code, Finding};
 use crate::text::Text;
 
@@ -279,13 +279,18 @@ impl<'a> Draft<'a> {
         Ok(Some((source, below)))
     }
 
-    /// The host's sysfs or cgroup mount, where a fresh one would be refused or would lose its ties to the host's.
+    /// The host's sysfs or cgroup mount, where a fresh one would be refused, lose its ties or show another network.
     fn hosts_own_view(&mut self, mount: &'a Mount) -> Option<(usize, Text)> {
         let (snapshot, superblock) = (self.tree.snapshot, self.tree.superblock(mount));
         let row = filesystems::lookup(&superblock.fstype)
             .filter(|row| row.method == Method::Singleton && superblock.on_host)?;
         let is_tied = mount.master.is_some() || mount.shared.is_some_and(|group| snapshot.host_groups.contains(&group));
-        if row.shows.is_some_and(|kind| self.has_own(kind)) || !(is_tied || self.is_confined()) {
+        let is_needed = match row.shows.filter(|kind| self.has_own(*kind)) {
+            None => is_tied || self.is_confined(),
+            // It showed the host's network although the tree had its own. CRIU does not record that.
+            Some(kind) => kind == ViewKind::Net && !snapshot.written_by_criu && !self.survey.joined.contains(&kind),
+        };
+        if !is_needed {
             return None;
         }
         let is_visible = |holder: &&Mount| self.host.resolve(&holder.mountpoint).id == holder.id;

@@ -1,6 +1,6 @@
 //! Compares what was built with the snapshot, as the kernel lists it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use super::Job;
 use super::execute::Outcome;
@@ -55,6 +55,15 @@ pub fn verify(job: &Job, outcome: &Outcome, report: &mut Report) -> Result<()> {
             _ if job.plan.engine == Engine::V1 => failures
                 .push(Error::new(ErrorKind::Unsupported, "engine v1 cannot express a mount").cause(finding.message)),
             _ => report.differences.push(finding),
+        }
+    }
+    // The tree gets one namespace of each kind, where it may have had several.
+    let mut first_on = HashMap::new();
+    for (wanted, built) in comparison.pairs.iter().filter(|(wanted, _)| job.plan.made.contains(&wanted.id)) {
+        let first = *first_on.entry(built.device).or_insert(wanted);
+        if first.device != wanted.device && told.insert(wanted.device) {
+            let message = format!("showed another namespace than {first}, and now shows the same");
+            report.differences.push(Finding::about(wanted, Code::NamespaceDiffers, message));
         }
     }
     Error::all(failures).map_err(|error| error.remedy("restore with --engine v2, on Linux 5.15 or later"))
