@@ -36,8 +36,18 @@ pub enum Freeze {
 #[derive(Default)]
 pub struct Hold {
     /// The kernel lets its tracees go when it dies.
-    _tracer: Option<(Child, Channel)>,
-    _thawer: Option<Guardian>,
+    tracer: Option<(Child, Channel)>,
+    thawer: Option<Guardian>,
+}
+
+impl Hold {
+    /// Lets the tree run again, and fails if it has not been held all along.
+    pub fn release(self) -> Result<()> {
+        if let Some((_tracer, channel)) = self.tracer {
+            channel.send(&(), &[]).and_then(|()| channel.outcome::<()>()).cannot(|| "hold the tree still")?;
+        }
+        self.thawer.iter().try_for_each(Guardian::finish).cannot(|| "thaw the cgroup")
+    }
 }
 
 pub fn hold(proc: &Proc, mut scanner: Scanner, how: &Freeze, timeout: Duration) -> Result<(Members, Hold)> {
@@ -53,9 +63,10 @@ pub fn hold(proc: &Proc, mut scanner: Scanner, how: &Freeze, timeout: Duration) 
     };
     let (tracer, channel) = Child::tied(|channel| {
         channel.answer(stop_all(proc, scanner, members, frozen, deadline).map(|members| (members, Vec::new())))?;
-        channel.receive::<()>().map(drop)
+        channel.receive::<()>()?;
+        channel.answer(Ok(((), Vec::new())))
     })?;
-    Ok((channel.outcome()?.0, Hold { _tracer: Some((tracer, channel)), _thawer: thawer }))
+    Ok((channel.outcome()?.0, Hold { tracer: Some((tracer, channel)), thawer }))
 }
 
 /// Threads may fork or change namespace until they stop, so this looks again until it finds none that is new.
@@ -117,9 +128,10 @@ fn seize(proc: &Proc, thread: Thread) -> Result<Option<Pid>> {
 }
 
 fn has_ended(proc: &Proc, thread: Thread) -> bool {
-    proc.read(&format!("{}/stat", thread.path()))
-        .ok()
-        .is_none_or(|stat| matches!(stat_fields(&stat).next(), Some(b"Z" | b"X")))
+    match proc.read(&format!("{}/stat", thread.path())) {
+        Ok(stat) => matches!(stat_fields(&stat).next(), Some(b"Z" | b"X")),
+        Err(error) => matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::SRCH)),
+    }
 }
 
 /// A zombie never reports a stop, and nor does the parent of a `vfork` whose child we hold.

@@ -141,7 +141,7 @@ fn run(options: &DumpOptions, link: &Link, mode: Mode) -> Result<Capture> {
         }
         .save(&views, &requests.volumes)?;
         report.differences.extend(unlinked::find(&proc, &members, &kept));
-        drop(hold);
+        hold.release()?;
         report.frozen_seconds = (*how != Freeze::None).then(|| stopped.elapsed().as_secs_f64());
         report.end_phase("archive", &mut clock);
 

@@ -21,7 +21,7 @@ fn split(text: &[u8]) -> Vec<&[u8]> {
     let (mut options, mut start, mut quoted) = (Vec::new(), 0, false);
     for (at, &byte) in text.iter().enumerate() {
         let option = &text[start..at];
-        quoted ^= byte == b'"' && is_context(name(option));
+        quoted ^= byte == b'"' && is_context(name(&option[..option.len().min("rootcontext=".len())]));
         let in_node_list = option.starts_with(b"mpol=") && text.get(at + 1).is_some_and(u8::is_ascii_digit);
         if byte == b',' && !quoted && !in_node_list {
             options.push(option);

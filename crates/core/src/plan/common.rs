@@ -47,7 +47,29 @@ impl<'a> Draft<'a> {
         children
     }
 
+    /// The mounts whose device nodes open through an overlay of the host's user namespace, whatever their own flags.
+    fn layers_with_devices(&self) -> Vec<&'a Mount> {
+        let mut overlays = self.mounts();
+        overlays.retain(|mount| {
+            self.origins.is_made(mount)
+                && filesystems::method(&self.tree.superblock(mount).fstype) == Some(Method::Overlay)
+        });
+        let opens =
+            |mount: &&Mount| !mount.flags.contains(MountFlags::NODEV) && self.tree.superblock(mount).owner.is_none();
+        // One overlay may be a layer of another.
+        if !overlays.iter().any(opens) {
+            return Vec::new();
+        }
+        let layers = overlays.into_iter().flat_map(|overlay| filesystems::layers(self.tree, overlay)).flatten();
+        layers.map(|layer| layer.holder).collect()
+    }
+
     pub(super) fn refill_volumes(&mut self) {
+        let with_devices = self.mounts().into_iter().filter(|mount| !mount.flags.contains(MountFlags::NODEV));
+        let usable: HashSet<_> = with_devices
+            .chain(self.layers_with_devices())
+            .filter_map(|mount| Some(self.origins.holder(mount)?.id))
+            .collect();
         let mut done = HashMap::new();
         for (mount, supplied) in self.origins.volumes.clone() {
             if let Some(other) = done.insert(supplied.path.clone(), mount) {
@@ -59,8 +81,10 @@ impl<'a> Draft<'a> {
                 }
                 continue;
             }
-            let is_nodev = self.origins.holder(mount).is_some_and(|holder| holder.flags.contains(MountFlags::NODEV))
-                && mount.flags.contains(MountFlags::NODEV);
+            let is_nodev = self
+                .origins
+                .holder(mount)
+                .is_some_and(|holder| holder.flags.contains(MountFlags::NODEV) && !usable.contains(&holder.id));
             self.steps.push(Step::Refill {
                 mount: mount.id,
                 path: supplied.path,
@@ -78,6 +102,7 @@ impl<'a> Draft<'a> {
             .filter(|mount| !mount.flags.contains(MountFlags::NODEV))
             .map(|mount| mount.device)
             .collect();
+        let layers_with_devices: HashSet<_> = self.layers_with_devices().iter().map(|mount| mount.device).collect();
         let (mut steps, mut overlays) = (Vec::new(), Vec::new());
         for (name, mount) in made {
             let superblock = self.tree.superblock(mount);
@@ -110,8 +135,8 @@ impl<'a> Draft<'a> {
                     if is_own && (superblock.archive.is_some() || superblock.top.is_some()) =>
                 {
                     // A device node never opens on a file system of a user namespace.
-                    let allow_devices = superblock.owner.is_some()
-                        || !usable.contains(&mount.device)
+                    let is_inert = superblock.owner.is_some() || !usable.contains(&mount.device);
+                    let allow_devices = is_inert && !layers_with_devices.contains(&mount.device)
                         || self.options.allow.contains(&Allow::Devices);
                     steps.push(Step::Fill { name, mount: mount.id, creator, allow_devices });
                 }

@@ -32,6 +32,19 @@ fn supply_instead(mount: &Mount, why: impl Display) -> Error {
     cannot_make(mount, why).remedy(format!("supply it with --external 'mnt[{}]:PATH'", mount.id_key()))
 }
 
+/// Whether `mount(2)` would read `option` as several, or as one with the next.
+fn smuggles(row: &Filesystem, option: &[u8]) -> bool {
+    if option.contains(&0) {
+        return true;
+    }
+    if row.method != Method::Overlay || options::is_context(options::name(option)) {
+        return options::parse(option).1.len() != 1;
+    }
+    let mut bytes = option.iter();
+    std::iter::from_fn(|| bytes.next().map(|&byte| byte == b',' || byte == b'\\' && bytes.next().is_none()))
+        .any(|ends_it| ends_it)
+}
+
 impl<'a> Draft<'a> {
     /// The recipe, and whether it must be followed by `mount(2)` in a process of its own.
     pub(super) fn recipe(&self, mount: &Mount) -> Result<(Recipe, bool)> {
@@ -98,15 +111,11 @@ impl<'a> Draft<'a> {
             Method::Content => recipe.flags = recipe.flags - SuperFlags::READ_ONLY,
             _ => {}
         }
-        // mount(2) would read what follows a comma as another option.
-        let smuggles = |option: &&Text| {
-            option.contains(&0) || options::parse(option).1.len() != 1 && !option.windows(2).any(|pair| pair == b"\\,")
-        };
         let unknown = recipe
             .options
             .iter()
             .filter(|_| row.shows != Some(ViewKind::Cgroup))
-            .find(|option| !row.accepts(option) || smuggles(option));
+            .find(|option| !row.accepts(option) || smuggles(row, option));
         if let Some(option) = unknown {
             return Err(supply_instead(
                 mount,
@@ -178,6 +187,13 @@ impl<'a> Draft<'a> {
         layers.sort_by_key(|layer| layer.path.len());
         let mut placed = Vec::new();
         for layer in layers {
+            // Through proc the kernel would follow links out of the tree, and devtmpfs has the host's devices.
+            let method = filesystems::method(&self.tree.superblock(layer.holder).fstype);
+            if (self.origins.is_made(layer.holder) || self.origins.unasked.contains(&layer.holder.id))
+                && !matches!(method, None | Some(Method::Content | Method::Overlay))
+            {
+                return Err(outside(&layer.path));
+            }
             let inside = path::below(&layer.path, &layer.holder.mountpoint).ok_or_else(|| outside(&layer.path))?;
             let (source, below) =
                 match self.origins.of.get(&layer.holder.id).cloned().ok_or_else(|| outside(&layer.path))? {

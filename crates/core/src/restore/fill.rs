@@ -34,6 +34,9 @@ impl Executor<'_> {
         let mut settings = ExtractOptions::default();
         (settings.uids, settings.gids) = (archive::id_map(&ids.uids), archive::id_map(&ids.gids));
         (settings.jobs, settings.limits) = (job.options.jobs, archive::limits(&job.options.limits));
+        // The limits are on all archives together.
+        settings.limits.max_bytes = settings.limits.max_bytes.saturating_sub(self.report.bytes);
+        settings.limits.max_entries = settings.limits.max_entries.saturating_sub(self.report.files);
         settings.xattrs_include = archive::xattr_patterns(&job.options.xattrs_include, superblock);
         (settings.allow_devices, settings.progress) = (allow_devices, job.link.archive_progress());
         let summary = as_file_owner(creator, || {
