@@ -31,6 +31,9 @@ mod error;
 pub mod examine;
 mod fate;
 mod filesystems;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod guardian;
 mod hook;
 mod host;

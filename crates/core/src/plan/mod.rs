@@ -7,6 +7,8 @@ mod origins;
 mod recipes;
 mod step;
 mod survey;
+#[cfg(test)]
+mod tests;
 mod ties;
 mod v1;
 mod v2;
