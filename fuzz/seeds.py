@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Writes a small first corpus for each target.
 
-Arguments: image directories, by mountsnap or by CRIU, to add to it.
+The images are those among the tests, and the directories that are given as arguments.
 """
 
 import gzip
@@ -91,7 +91,9 @@ def write(target: str, seeds: Iterable[bytes]) -> None:
 
 if __name__ == "__main__":
     write("mountinfo", mountinfo())
-    write("image", [b"mountsnap.json\n", *(image(Path(name)) for name in sys.argv[1:])])
+    tests = Path(__file__).parent / "../crates/cli/tests"
+    fixtures = [path.parent for name in ("inventory.img", "mountsnap.json") for path in sorted(tests.rglob(name))]
+    write("image", map(image, [*fixtures, *map(Path, sys.argv[1:])]))
     write("tar", [*gnu_tar(), *pax_records()])
     write("gzip", gzip_inputs())
     write("plan", (random.Random(seed).randbytes(600) for seed in range(64)))

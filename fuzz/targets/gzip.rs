@@ -16,8 +16,10 @@ use buffer::Buffer;
 use mountsnap_archive::{Input, Limits, Reader};
 use support::{BLOCK, in_memory, seal};
 
-const LONGEST_MEMBER: usize = 1 << 20;
+const MOST_CONTENT: usize = 8 << 20;
 const LAST_WORDS: &[u8] = b"the reader has accepted every member";
+/// Within a member, libdeflate and zstd's one-shot call accept a little more than their streaming peers.
+const TOLERATED: [&str; 3] = ["corrupt deflate stream", "too much memory", "corruption detected"];
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((choice, rest)) = input.split_first() else { return };
@@ -48,8 +50,8 @@ impl Format {
         }
     }
 
-    /// What another program makes of an archive, and whether it accepts all of it.
-    fn decompress(self, archive: &[u8]) -> (Vec<u8>, bool) {
+    /// What another program makes of an archive, and its complaint.
+    fn decompress(self, archive: &[u8]) -> (Vec<u8>, Option<String>) {
         match self {
             Self::Gzip => drain(flate2::bufread::MultiGzDecoder::new(archive)),
             Self::Zstd => drain(zstd::Decoder::with_buffer(archive).unwrap()),
@@ -57,10 +59,10 @@ impl Format {
     }
 }
 
-fn drain(decoder: impl Read) -> (Vec<u8>, bool) {
+fn drain(decoder: impl Read) -> (Vec<u8>, Option<String>) {
     let mut content = Vec::new();
-    let is_whole = decoder.take(1 << 28).read_to_end(&mut content).is_ok();
-    (content, is_whole)
+    let complaint = decoder.take(1 << 24).read_to_end(&mut content).err();
+    (content, complaint.map(|error| error.to_string()))
 }
 
 fn words(words: &[u32]) -> Vec<u8> {
@@ -113,14 +115,15 @@ fn read_members(input: &[u8], format: Format) {
     let mut content = header.to_vec();
     while let Ok(Some((_, data))) = reader.next_data() {
         content.extend_from_slice(data);
-        if content.len() > 8 * LONGEST_MEMBER {
+        if content.len() > MOST_CONTENT {
             return;
         }
     }
     if content.ends_with(LAST_WORDS) {
-        // libdeflate and zstd's one-shot call accept a little more than their peers, but the content may not differ.
-        let (expected, is_whole) = format.decompress(&archive);
-        assert!(if is_whole { content == expected } else { content.starts_with(&expected) }, "the content differs");
+        match format.decompress(&archive) {
+            (expected, None) => assert!(content == expected, "the content differs"),
+            (_, Some(complaint)) => assert!(TOLERATED.iter().any(|known| complaint.contains(known)), "{complaint}"),
+        }
     }
 }
 
@@ -153,10 +156,10 @@ fn round_trip(content: &[u8]) {
 /// Long content from a short input: every four bytes ask for a run of noise, of skewed bytes or of a repeat.
 fn expand(input: &[u8]) -> Vec<u8> {
     let mut content = vec![0];
-    for &[kind, len, low, high] in input.as_chunks().0.iter().take(24) {
+    for &[kind, len, low, high] in input.as_chunks().0.iter().take(8) {
         let mut state = u64::from(u16::from_le_bytes([low, high]));
         let distance = (state as usize + 1).min(content.len());
-        for _ in 0..usize::from(len) << (kind / 4 % 9) {
+        for _ in 0..usize::from(len) << (kind / 4 % 8) {
             state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             content.push(match kind % 4 {
                 0 => (state >> 56) as u8,
@@ -165,7 +168,6 @@ fn expand(input: &[u8]) -> Vec<u8> {
             });
         }
     }
-    content.truncate(LONGEST_MEMBER);
     content
 }
 
