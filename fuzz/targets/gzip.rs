@@ -17,7 +17,6 @@ use mountsnap_archive::{Input, Limits, Reader};
 use support::{BLOCK, in_memory, seal};
 
 const MOST_CONTENT: usize = 8 << 20;
-const LAST_WORDS: &[u8] = b"the reader has accepted every member";
 /// Within a member, libdeflate and zstd's one-shot call accept a little more than their streaming peers.
 const TOLERATED: [&str; 3] = ["corrupt deflate stream", "too much memory", "corruption detected"];
 
@@ -108,7 +107,9 @@ fn read_members(input: &[u8], format: Format) {
     header[0] = b'f';
     header[124..135].fill(b'7');
     seal(&mut header);
-    let archive = [format.member(&header), members(input), format.member(LAST_WORDS)].concat();
+    // These show that every member was accepted. They depend on the input, so that it cannot hold them.
+    let last_words = format!("the end of {:08x}", crc32fast::hash(input)).into_bytes();
+    let archive = [format.member(&header), members(input), format.member(&last_words)].concat();
     let file = in_memory(&archive);
     let mut reader = Reader::new(Input::file(&file).unwrap(), &Limits::default());
     reader.next_entry().unwrap().unwrap();
@@ -119,7 +120,7 @@ fn read_members(input: &[u8], format: Format) {
             return;
         }
     }
-    if content.ends_with(LAST_WORDS) {
+    if content.ends_with(&last_words) {
         match format.decompress(&archive) {
             (expected, None) => assert!(content == expected, "the content differs"),
             (_, Some(complaint)) => assert!(TOLERATED.iter().any(|known| complaint.contains(known)), "{complaint}"),

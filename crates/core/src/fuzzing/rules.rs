@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use super::Scene;
 use crate::kernel::classic::Propagation;
-use crate::model::{Mount, MountId, Tree, path};
-use crate::plan::{IfMissing, Name, Place, Plan, Step};
+use crate::model::{Mount, MountId, Tree, options, path};
+use crate::plan::{IfMissing, Name, Place, Plan, Recipe, Step};
 use crate::report::{Code, Report};
 use crate::restore::Destination;
 use crate::text::Text;
@@ -72,6 +72,16 @@ fn mount_id(name: Name) -> Option<MountId> {
     }
 }
 
+/// `mount(2)` takes the options with commas between them, and only overlay lets a backslash escape one.
+fn keeps_options_apart(recipe: &Recipe) -> Result<(), String> {
+    let is_overlay = &*recipe.fstype == b"overlay";
+    let is_one = |option: &Text| {
+        let has_comma = option.windows(2).any(|pair| pair[1] == b',' && !(is_overlay && pair[0] == b'\\'));
+        !has_comma || options::parse(option).1.len() == 1
+    };
+    require(recipe.options.iter().all(is_one), "an option holds another")
+}
+
 impl Run<'_> {
     fn follow(&mut self, step: &Step) -> Result<(), String> {
         let parked = State { is_parked: true, ..State::default() };
@@ -90,8 +100,15 @@ impl Run<'_> {
                 let (shows, is_shared) = (Some((holder.id, path.clone())), holder.shared.is_some());
                 self.bind(*name, State { shows, is_shared, has_submounts: true, is_parked: false }, *recursive)
             }
-            Step::Create { name, .. } => self.make(*name, parked),
-            Step::CreateInside { name, layers, .. } => {
+            Step::SupplyCovered { name, path, depth } => {
+                let holder = self.stack_at(path).nth(*depth).ok_or("no mount lies there")?;
+                let (shows, is_shared) = (Some((holder.id, path.clone())), holder.shared.is_some());
+                require(self.is_offered(&(holder.id, path.clone())), "the survey leads to no such path")?;
+                self.bind(*name, State { shows, is_shared, ..State::default() }, false)
+            }
+            Step::Create { name, recipe, .. } => keeps_options_apart(recipe).and(self.make(*name, parked)),
+            Step::CreateInside { name, recipe, layers, .. } => {
+                keeps_options_apart(recipe)?;
                 for layer in layers {
                     require(path::is_normal(&layer.path), "a layer's path is not plain")?;
                     let state = self.in_yard(&Place { parent: layer.source, path: layer.below.clone() })?;
@@ -220,6 +237,12 @@ impl Run<'_> {
         outer.0 == inner.0 && path::below(&inner.1, &outer.1).is_some()
     }
 
+    /// The host's mounts at `path`, from the top down.
+    fn stack_at(&self, path: &Text) -> impl Iterator<Item = &Mount> {
+        let above = std::iter::successors(Some(self.host.resolve(path)), |upper| self.host.parent(upper));
+        above.take_while(move |mount| mount.mountpoint == *path)
+    }
+
     fn offered(&self) -> impl Iterator<Item = &Text> {
         let survey = &self.scene.survey;
         survey.root.iter().chain(survey.by_key.values()).chain(survey.noted.values()).flatten().map(|found| &found.path)
@@ -241,6 +264,9 @@ impl Run<'_> {
 
     fn is_offered(&self, at: &Location) -> bool {
         self.offered().any(|offered| self.holds(&(self.host.resolve(offered).id, offered.clone()), at))
+            || self.scene.survey.noted.values().flatten().any(|noted| {
+                self.stack_at(&noted.path).any(|covered| self.holds(&(covered.id, noted.path.clone()), at))
+            })
     }
 
     fn may_be_shown(&self, state: &State) -> bool {

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use super::Dice;
 use crate::model::{
     Device, Extra, Ghost, Idmapping, Mount, MountFlags, MountId, Namespace, NamespaceId, PeerGroup, Snapshot,
-    SuperFlags, Superblock, Supply, UserId, UserNamespace, ViewKind, options,
+    SuperFlags, Superblock, Supply, UserId, UserNamespace, ViewKind,
 };
 use crate::text::Text;
 
@@ -77,7 +77,7 @@ fn superblock_options(dice: &mut Dice, fstype: &[u8]) -> Vec<Text> {
     };
     let long = format!("context={}", "x".repeat(300));
     let odd = [&long, "context=\"a,b\"", "cpu", "release_agent=/a", "delegate_cmds=any", "uid=70000", "\x1b=/"];
-    listed.extend(dice.maybe(16, |dice| options::parse(&dice.text(&odd)).1).unwrap_or_default());
+    listed.extend(dice.maybe(16, |dice| dice.text(&odd)));
     listed
 }
 
@@ -149,6 +149,7 @@ fn decorate(dice: &mut Dice, mount: &mut Mount, superblock: &Superblock, has_loc
             4..7 => Supply::Found { key: key(dice), host_path: dice.maybe(2, Dice::any_path) },
             _ => Supply::Plugin,
         }),
+        beneath: dice.maybe(6, |dice| dice.pick(&[1, 1, 2, usize::MAX])).unwrap_or(0),
         locked: has_locks && dice.one_in(2),
         locked_flags: (has_locks && dice.one_in(3)).then(|| flags(dice)),
         idmap: dice.maybe(24, |dice| {
