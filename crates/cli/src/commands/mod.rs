@@ -1,15 +1,19 @@
 //! One module for each command.
 
+mod cat;
 mod check;
 mod diff;
 mod dump;
+mod extract;
 pub mod hook;
+mod ls;
 mod manual;
 pub mod restore;
 mod shared;
 mod show;
 mod source;
 pub mod tar;
+mod verify;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -18,6 +22,10 @@ pub enum Command {
     Show(show::Args),
     Diff(diff::Args),
     Hook(hook::Args),
+    Ls(ls::Args),
+    Cat(cat::Args),
+    Extract(extract::Args),
+    Verify(verify::Args),
     Check(check::Args),
     Tar(tar::Args),
     Manual(manual::Args),
@@ -32,6 +40,10 @@ impl Command {
             Self::Show(args) => args.run(),
             Self::Diff(args) => args.run(),
             Self::Hook(args) => args.run(),
+            Self::Ls(args) => args.run(),
+            Self::Cat(args) => args.run(),
+            Self::Extract(args) => args.run(),
+            Self::Verify(args) => args.run(),
             Self::Check(args) => args.run(),
             Self::Tar(args) => args.run(),
             Self::Manual(args) => args.run(),

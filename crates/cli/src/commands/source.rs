@@ -11,6 +11,7 @@ const MOST_NOTES: usize = 20;
 const MOST_PATHS: usize = 8;
 
 pub const HELP: &str = "An image directory, a checkpoint archive, or a live tree as pid:PID";
+pub const PATH_HELP: &str = "A path inside the container; or @ID or @ID/path, for any mount by its id";
 
 pub fn parse(value: &[u8]) -> Result<Source, String> {
     let Some(digits) = value.strip_prefix(b"pid:") else {

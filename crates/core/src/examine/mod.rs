@@ -16,9 +16,13 @@
 mod catalog;
 mod diff;
 mod digest;
+mod extract;
+mod files;
 mod metadata;
 mod mounts;
+mod paths;
 mod source;
+mod verify;
 mod view;
 
 use std::fmt::Display;
@@ -26,9 +30,12 @@ use std::fmt::Display;
 use serde::Serialize;
 
 pub use self::diff::{Aspect, Change, Diff, Subject, diff};
-pub use self::metadata::{FileKind, Time};
+pub use self::extract::Extracted;
+pub use self::files::{FileInfo, Files};
+pub use self::metadata::{FileKind, Metadata, Time};
 pub use self::mounts::{MountInfo, mounts};
 pub use self::source::{Options, Source};
+pub use self::verify::{Verification, verify};
 use crate::text::Text;
 
 /// Something that limits a result.

@@ -1,10 +1,14 @@
 //! The mount table of a source.
 
+use std::collections::HashMap;
+
+use serde::Deserialize;
+
 use super::source::{Opened, Options, Source};
 use super::view::View;
 use crate::error::Result;
 use crate::fate::Fate;
-use crate::model::{Mount, Supply, compare};
+use crate::model::{Mount, Supply, compare, path};
 use crate::text::Text;
 
 /// A line of mountinfo, and what mountsnap knows besides.
@@ -55,10 +59,29 @@ pub struct MountInfo {
 pub fn mounts(source: &Source, options: &Options) -> Result<Vec<MountInfo>> {
     let opened = Opened::mounts(source, options)?;
     let view = View::new(&opened)?;
-    Ok(opened.snapshot().mounts.iter().map(|mount| describe(&view, mount)).collect())
+    let spec = opened.image().map(|image| image.store.spec(&options.limits)).transpose()?.flatten();
+    let sources = spec.as_deref().and_then(bind_sources).unwrap_or_default();
+    Ok(opened.snapshot().mounts.iter().map(|mount| describe(&view, mount, &sources)).collect())
 }
 
-fn describe<'a>(view: &View<'a>, mount: &'a Mount) -> MountInfo {
+/// The host's path for each destination in an OCI spec. They only explain, so a spec that is malformed is no error.
+fn bind_sources(spec: &[u8]) -> Option<HashMap<Text, Text>> {
+    #[derive(Deserialize)]
+    struct Spec {
+        mounts: Vec<SpecMount>,
+    }
+    #[derive(Deserialize)]
+    struct SpecMount {
+        destination: String,
+        source: Option<String>,
+    }
+    let bind = |SpecMount { destination, source }| {
+        Some((path::normalize(destination.as_bytes())?, source.filter(|source| source.starts_with('/'))?.into()))
+    };
+    Some(serde_json::from_slice::<Spec>(spec).ok()?.mounts.into_iter().filter_map(bind).collect())
+}
+
+fn describe<'a>(view: &View<'a>, mount: &'a Mount, sources: &HashMap<Text, Text>) -> MountInfo {
     let (fate, key) = view.fate(mount);
     let idmapped = if mount.extra.idmap.is_some() { ",idmapped" } else { "" };
     MountInfo {
@@ -82,6 +105,8 @@ fn describe<'a>(view: &View<'a>, mount: &'a Mount) -> MountInfo {
         key: key.cloned(),
         host_path: match &mount.extra.supply {
             Some(Supply::Found { host_path, .. }) => host_path.clone(),
+            // runc's key is the destination in the spec, which a symlink may lead elsewhere.
+            Some(Supply::Declared { key }) => sources.get(key).or(sources.get(&mount.mountpoint)).cloned(),
             _ => None,
         },
     }

@@ -2,6 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use mountsnap_archive::Entry;
+
 use super::source::Opened;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fate::Fate;
@@ -86,7 +88,7 @@ impl<'a> View<'a> {
     }
 
     /// The ids by which the container knows an owner in the archive of `mount`.
-    pub fn owner(&self, mount: &Mount, uid: u32, gid: u32) -> (u32, u32) {
+    pub fn owner(&self, mount: &Mount, &Entry { uid, gid, .. }: &Entry) -> (u32, u32) {
         match self.tree.snapshot.tree_user().filter(|_| self.tree.superblock(mount).host_ids) {
             Some(user) => (user.maps.uids.inside(uid).unwrap_or(uid), user.maps.gids.inside(gid).unwrap_or(gid)),
             None => (uid, gid),

@@ -34,7 +34,7 @@ struct Header {
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Manifest {
+pub(super) struct Manifest {
     format: u64,
     checksum: String,
     namespaces: Vec<Namespace>,
@@ -45,7 +45,7 @@ struct Manifest {
     mounts: BTreeMap<MountId, Extra>,
     /// Where the record's field holds something else for CRIU's sake.
     sources: BTreeMap<MountId, Text>,
-    files: Vec<FileSum>,
+    pub files: Vec<FileSum>,
 }
 
 impl FileSum {
@@ -84,7 +84,7 @@ pub(super) fn encode(snapshot: &Snapshot, sources: BTreeMap<MountId, Text>, file
     blank.replacen(BLANK_CHECKSUM, &format!("{:08x}", crc32fast::hash(blank.as_bytes())), 1).into_bytes()
 }
 
-fn decode(bytes: &[u8]) -> Result<Manifest> {
+pub(super) fn decode(bytes: &[u8]) -> Result<Manifest> {
     let malformed = |error: &dyn std::fmt::Display| damaged(NAME, Text::from(error.to_string()));
     let text = str::from_utf8(bytes).map_err(|error| malformed(&error))?;
     // A later format may have other fields and another checksum, so its number is looked at first.

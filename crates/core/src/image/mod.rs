@@ -4,6 +4,7 @@ mod bounds;
 mod criu;
 mod manifest;
 pub mod names;
+mod packed;
 mod records;
 mod store;
 mod wire;
@@ -14,7 +15,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 pub use self::manifest::FileSum;
-pub use self::store::{Member, Store};
+pub use self::store::{Member, SHARED_MEMORY, Store};
 pub use self::writer::Writer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::hook::index::Index;
@@ -40,7 +41,7 @@ pub fn damaged(name: &[u8], why: impl Display) -> Error {
 
 impl Image {
     pub fn open(path: &Path, limits: &Limits) -> Result<Self> {
-        Self::read(Store::open(path)?, limits)
+        Self::read(Store::locate(path, limits)?, limits)
     }
 
     pub fn read(store: Store, limits: &Limits) -> Result<Self> {
@@ -48,7 +49,9 @@ impl Image {
         let (mut snapshot, files) = if store.has(names::MANIFEST.as_bytes()) {
             manifest::read(&mut reader).map(|(snapshot, files)| (snapshot, Some(files)))?
         } else if store.has(names::INVENTORY.as_bytes()) {
-            (criu::read(&mut reader)?, None)
+            let mut snapshot = criu::read(&mut reader)?;
+            store.attach_shared_memory(&mut snapshot)?;
+            (snapshot, None)
         } else {
             return Err(Error::new(ErrorKind::Image, format!("{:?} is incomplete, or is no image", store.path))
                 .cause(format!("it has neither {} nor CRIU's {}", names::MANIFEST, names::INVENTORY))

@@ -151,7 +151,7 @@ impl Walk<'_, '_, '_> {
         });
         check(Aspect::Target, old.entry.kind == new.entry.kind, &|side| target(entries[side]));
         check(Aspect::Mode, old.entry.mode == new.entry.mode, &|side| format!("{:04o}", entries[side].mode).into());
-        let owners = [0, 1].map(|side| sides[side].view.owner(mounts[side], entries[side].uid, entries[side].gid));
+        let owners = [0, 1].map(|side| sides[side].view.owner(mounts[side], entries[side]));
         check(Aspect::Owner, owners[0] == owners[1], &|side| format!("{}:{}", owners[side].0, owners[side].1).into());
         let is_precise = both(|side| side.has_nanoseconds);
         let times = entries.map(|entry| (entry.mtime.0, if is_precise { entry.mtime.1 } else { 0 }));
