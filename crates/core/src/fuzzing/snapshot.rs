@@ -78,6 +78,7 @@ fn superblock_options(dice: &mut Dice, fstype: &[u8]) -> Vec<Text> {
     let long = format!("context={}", "x".repeat(300));
     let odd = [&long, "context=\"a,b\"", "cpu", "release_agent=/a", "delegate_cmds=any", "uid=70000", "\x1b=/"];
     listed.extend(dice.maybe(16, |dice| dice.text(&odd)));
+    listed.extend(dice.maybe(32, |dice| dice.text(&["mode=1\\,more", "lowerdir=/a\\,b", "lowerdir=/a\\,b,more"])));
     listed
 }
 

@@ -190,6 +190,18 @@ fn engine_v1_refuses_peers_whose_sources_have_different_locked_submounts() {
 }
 
 #[test]
+fn an_escaped_comma_does_not_let_one_option_hold_another() {
+    let accepts = |fstype: &str, option: &str| {
+        let line = format!("2 1 0:20 / /m rw - {fstype} none {}", option.replace('\\', r"\134").replace(',', r"\054"));
+        scene(&[ROOT, &line]).plan().is_ok()
+    };
+    assert!(accepts("overlay", r"lowerdir=/a\,b:/c"));
+    assert!(!accepts("overlay", r"lowerdir=/a\,b,upperdir=/c"));
+    assert!(!accepts("overlay", r"lowerdir=/a\\,upperdir=/c"));
+    assert!(!accepts("bpf", r"smackfsdef=\,delegate_cmds=any"));
+}
+
+#[test]
 fn plans_of_arbitrary_snapshots_keep_the_rules() {
     const CASES: usize = 3000;
     let (mut random, mut input) = (TestRng::from_seed(RngAlgorithm::XorShift, &[7; 16]), [0; 800]);
