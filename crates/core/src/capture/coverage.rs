@@ -40,7 +40,7 @@ pub fn choose_views(
     }
     let mut blockers = Vec::new();
     for mount in hidden.iter().filter(|mount| mount.deleted || !coverage.shows(mount.device, &mount.root)) {
-        match mount.deleted || &*mount.root == b"/" {
+        match mount.deleted || coverage.has_place_for(mount.device, &mount.root) {
             true => report.differences.push(Finding::about(
                 mount,
                 Code::ContentLeftOut,
@@ -59,7 +59,7 @@ pub fn choose_views(
             .filter(|child| lost.contains(&child.id) && child.mountpoint != parent.mountpoint)
         {
             let place = path::join(&parent.root, full.place(child));
-            if !path::ancestors(&place).nth(1).is_some_and(|directory| coverage.shows(parent.device, directory)) {
+            if !coverage.has_place_for(parent.device, &place) {
                 blockers.push(blocker(full, child, "locked mounts hide its mountpoint", ""));
             }
         }
@@ -68,6 +68,11 @@ pub fn choose_views(
 }
 
 impl Coverage<'_> {
+    /// Whether the path will exist after a restore, if only as the empty stand-in for what a mount hides.
+    fn has_place_for(&self, device: Device, wanted: &[u8]) -> bool {
+        path::ancestors(wanted).nth(1).is_none_or(|directory| self.shows(device, directory))
+    }
+
     /// Whether one of the views so far shows what is at this path of a file system.
     fn shows(&self, device: Device, wanted: &[u8]) -> bool {
         let mut holders = path::ancestors(wanted).filter_map(|root| self.by_root.get(&(device, root)));

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::Draft;
 use super::origins::{Origin, Source};
 use super::recipes::cannot_make;
-use super::step::{IfMissing, Name, Place, Step};
+use super::step::{IfMissing, Layer, Name, Place, Step};
 use super::ties::{Master, Ties};
 use crate::filesystems::{self, Method};
 use crate::kernel::classic::Propagation;
@@ -170,14 +170,17 @@ impl<'a> Draft<'a> {
 
     /// An overlay may be a layer of another.
     fn order_overlays(&mut self, mut waiting: Vec<Step>, steps: &mut Vec<Step>) {
-        while !waiting.is_empty() {
+        const DEEPEST_STACK: usize = 2;
+        for _ in 0..DEEPEST_STACK {
             let unmade: HashSet<_> = waiting.iter().filter_map(|step| step.names()[0]).collect();
-            let is_ready = |step: &mut Step| matches!(step, Step::CreateInside { layers, .. } if layers.iter().all(|layer| !unmade.contains(&layer.source)));
-            let before = steps.len();
+            let is_made = |layer: &Layer| !unmade.contains(&layer.source);
+            let is_ready =
+                |step: &mut Step| matches!(step, Step::CreateInside { layers, .. } if layers.iter().all(is_made));
             steps.extend(waiting.extract_if(.., is_ready));
-            if let (true, Some(Step::CreateInside { mount, .. })) = (steps.len() == before, waiting.first()) {
-                return self.problems.push(cannot_make(self.tree.mount(*mount), "it is among its own layers"));
-            }
+        }
+        if let Some(Step::CreateInside { mount, .. }) = waiting.first() {
+            let why = "it is among its own layers, or on more overlays than the kernel can stack";
+            self.problems.push(cannot_make(self.tree.mount(*mount), why));
         }
     }
 
