@@ -8,6 +8,7 @@ pub const TESTS: &[Test] = crate::tests![
     the_idle_process_can_be_dumped_again_and_frees_everything,
     pins_can_be_joined,
     into_attaches_one_tree,
+    into_keeps_locks_in_the_targets_user_namespace,
     joined_namespaces_are_the_ones_shown,
     a_dry_run_prints_the_plan,
     all_that_is_missing_is_reported_at_once,
@@ -91,6 +92,15 @@ fn into_attaches_one_tree() {
         target.sh("cd /m/here; mkdir m/new; mount -t tmpfs new m/new; mountpoint -q etc/new; cat etc/file"),
         "kept"
     );
+}
+
+fn into_keeps_locks_in_the_targets_user_namespace() {
+    Sandbox::start_mapped(100_000, "mount -t tmpfs mask root/etc", "mount -t tmpfs m /m; touch /m/file")
+        .dump("--skip-mnt /proc");
+    let target = Sandbox::start_mapped(200_000, "", "");
+    sh(&format!("mountsnap restore -D image {RESTORE} --strict --into {} --at /m", target.pid));
+    assert_eq!(target.sh("stat -c %u /m/m/file; umount /m/m"), "0");
+    assert_eq!(run(&target.inside("umount /m/etc")).status, 32);
 }
 
 fn joined_namespaces_are_the_ones_shown() {

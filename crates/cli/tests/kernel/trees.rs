@@ -9,6 +9,7 @@ pub const TESTS: &[Test] = crate::tests![
     several_namespaces_stay_peers,
     a_mount_over_the_root_stays_over_it,
     children_of_a_volume_do_not_reach_the_host,
+    odd_sources_come_back,
     a_umask_changes_nothing,
     many_mounts_need_few_descriptors,
 ];
@@ -91,6 +92,14 @@ fn children_of_a_volume_do_not_reach_the_host() {
     assert_eq!(run("mountpoint volume/inner").status, 32);
     restored.sh("mount -t tmpfs late /etc/late");
     sh("mountpoint volume/late");
+}
+
+/// `fsconfig` takes no value longer than 255 bytes.
+fn odd_sources_come_back() {
+    for engine in ENGINES {
+        Sandbox::start("mount -t tmpfs '' /m; mount -t tmpfs $(printf %0300d 1) /etc; mount -t tmpfs 'é, #' /dev")
+            .round_trip("", engine);
+    }
 }
 
 fn a_umask_changes_nothing() {

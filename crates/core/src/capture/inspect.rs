@@ -1,13 +1,12 @@
 //! Learns what mountinfo does not tell: locks, who owns a superblock, and whether one that must be empty is.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::File;
-use std::io::Read;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use rustix::fs::{self, FileType, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
+use super::binfmt;
 use super::classify::{self, Blocker, blocker};
 use super::live::Live;
 use super::peel::Peeler;
@@ -16,7 +15,7 @@ use crate::filesystems::{self, Method};
 use crate::kernel::process::value_from_child;
 use crate::kernel::procfs::Proc;
 use crate::kernel::{classic, file};
-use crate::model::{Mount, MountFlags, MountId, Namespace, Snapshot, Tree, ViewKind, options};
+use crate::model::{Mount, MountFlags, MountId, Namespace, Snapshot, Tree, ViewKind};
 use crate::report::{Code, Finding, Report};
 use crate::text::Text;
 
@@ -191,7 +190,7 @@ fn observe_superblock(
                 .any(|name| row.name != "bpf" || !matches!(&**name, b"maps.debug" | b"progs.debug"));
             observed.top = Some(file::access(handle)?);
         }
-        Method::Binfmt if observed.administered == Some(true) => observed.settings = binfmt_settings(handle)?,
+        Method::Binfmt if observed.administered == Some(true) => observed.settings = binfmt::settings(handle)?,
         _ if row.shows == Some(ViewKind::Pid) && full.snapshot.own.contains(&ViewKind::Pid) => {
             observed.pid_namespace =
                 fs::readlinkat(handle, c"1/ns/pid", Vec::new()).ok().map(|link| link.into_bytes().into());
@@ -199,92 +198,4 @@ fn observe_superblock(
         _ => {}
     }
     Ok(())
-}
-
-/// The writes that give a new binfmt_misc the same entries. The newest is listed, and tried, first.
-fn binfmt_settings(directory: impl AsFd) -> std::io::Result<Vec<(Text, Text)>> {
-    let mut settings = Vec::new();
-    for name in file::names(&directory)?.into_iter().rev().filter(|name| &**name != b"register") {
-        let mut text = Vec::new();
-        File::from(fs::openat(&directory, &*name, OFlags::RDONLY, Mode::empty())?).read_to_end(&mut text)?;
-        let field =
-            |prefix: &str| text.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(prefix.as_bytes()));
-        let escaped = |hex: Option<&[u8]>| {
-            hex.unwrap_or_default().chunks(2).flat_map(|pair| [b"\\x", pair].concat()).collect::<Vec<_>>()
-        };
-        if let Some(interpreter) = field("interpreter ") {
-            let (kind, pattern) =
-                field("extension .").map_or((b"M", escaped(field("magic "))), |extension| (b"E", extension.to_vec()));
-            let (offset, flags) = (field("offset ").unwrap_or_default(), field("flags: ").unwrap_or_default());
-            // The first byte is the separator, and no name can hold a slash or, in practice, this.
-            let fields: [&[u8]; 8] = [b"", &name, kind, offset, &pattern, &escaped(field("mask ")), interpreter, flags];
-            settings.push(("register".into(), fields.join(&1).into()));
-        }
-        if text.starts_with(b"disabled") {
-            settings.push((name, "0".into()));
-        }
-    }
-    Ok(settings)
-}
-
-/// Checks that each layer of each overlay is where its path says, and marks the superblocks that hold one.
-pub fn check_layers(proc: &Proc, live: &Live, full: &Tree, kept: &mut Snapshot) -> Result<Vec<Blocker>> {
-    let (tree, mut blockers, mut holders) = (Tree::index(kept)?, Vec::new(), Vec::new());
-    let overlays = classify::made(kept)
-        .into_iter()
-        .filter(|mount| filesystems::method(&kept.superblock(mount).fstype) == Some(Method::Overlay));
-    let mut seen = HashSet::new();
-    for overlay in overlays.filter(|mount| seen.insert(mount.device)) {
-        let Ok(layers) = filesystems::layers(&tree, overlay) else { continue };
-        let astray = value_from_child(|| {
-            live.entrances[&overlay.namespace].enter(proc)?;
-            let holder_of = |path: &Text| {
-                file::open_top().and_then(|top| file::walk(top, path)).and_then(file::mount_of).map(|(id, _)| id)
-            };
-            // An overlay may cover its own layer.
-            let is_covered = |path: &Text| filesystems::is_covered_by(&tree, overlay, path);
-            Ok(layers
-                .iter()
-                .find(|layer| !is_covered(&layer.path) && holder_of(&layer.path) != Ok(layer.holder.id))
-                .map(|layer| layer.path.clone()))
-        })?;
-        blockers.extend(
-            astray.map(|layer| blocker(full, overlay, format!("its layer {layer:?} is not inside the tree"), "")),
-        );
-        holders.extend(layers.iter().map(|layer| layer.holder.device));
-    }
-    for device in holders {
-        kept.superblocks.entry(device).and_modify(|superblock| superblock.holds_overlay_layers = true);
-    }
-    Ok(blockers)
-}
-
-/// Rewrites the ids in the options of what restore makes to those of the image.
-pub fn translate_options(kept: &mut Snapshot, live: &Live, report: &mut Report) {
-    let to_ours = live.shown_ids.inverse();
-    let to_image = kept.tree_user().map(|user| user.maps.inverse());
-    let mut seen = HashSet::new();
-    let made: Vec<_> = classify::made(kept).into_iter().filter(|mount| seen.insert(mount.device)).cloned().collect();
-    for mount in made {
-        let Some(superblock) = kept.superblocks.get_mut(&mount.device) else { continue };
-        let has_uid = superblock.options.iter().any(|option| options::name(option) == b"uid");
-        let ours = options::map_ids(&superblock.options, &to_ours);
-        let inside =
-            to_image.as_ref().map_or(ours.clone(), |maps| ours.clone().and_then(|ours| options::map_ids(&ours, maps)));
-        // Without the option it belongs to the host's root.
-        let owner_unmapped =
-            inside.is_err() || !has_uid && to_image.as_ref().is_some_and(|maps| maps.uids.outside(0).is_none());
-        superblock.host_ids = owner_unmapped && to_image.is_some() && superblock.owner.is_none() && !live.is_inside;
-        match if superblock.host_ids { ours } else { inside } {
-            Ok(translated) => superblock.options = translated,
-            Err(option) => {
-                superblock.options.retain(|option| !matches!(options::name(option), b"uid" | b"gid"));
-                report.differences.push(Finding::about(
-                    &mount,
-                    Code::IdUnmapped,
-                    format!("its option {option} names an id that is not mapped"),
-                ));
-            }
-        }
-    }
 }

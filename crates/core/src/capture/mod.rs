@@ -1,9 +1,12 @@
 //! Finds and freezes a process tree, reads and classifies its mounts, and saves them.
 
+mod binfmt;
 mod classify;
 mod coverage;
 mod freeze;
+mod ids;
 mod inspect;
+mod layers;
 mod live;
 mod options;
 mod peel;
@@ -118,8 +121,8 @@ fn run(options: &DumpOptions, link: &Link, mode: Mode) -> Result<Capture> {
     let mut blockers = classify::blockers(&Tree::index(&kept)?, &full, &requests, &mut report);
     let inspection = Inspection::run(&proc, &live, &full, &kept)?;
     blockers.extend(inspection.apply(&mut kept, &live, &full, &requests.enabled, &mut report));
-    blockers.extend(inspect::check_layers(&proc, &live, &full, &mut kept)?);
-    inspect::translate_options(&mut kept, &live, &mut report);
+    blockers.extend(layers::check(&proc, &live, &full, &mut kept)?);
+    ids::translate_options(&mut kept, &live, &mut report);
     classify::foresee_differences(&kept, &requests, &mut report);
     let (views, hidden) = coverage::choose_views(&kept, &full, &inspection, &mut report);
     blockers.extend(hidden);

@@ -1,10 +1,13 @@
 //! From a snapshot, the supplied sources and the kernel's features to a list of steps. No system calls.
 
-mod common;
+mod flags;
 mod identity;
+mod mounts;
 mod needs;
 mod origins;
+mod powers;
 mod recipes;
+mod sources;
 mod step;
 mod survey;
 #[cfg(test)]

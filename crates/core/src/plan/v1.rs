@@ -12,7 +12,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::common::Visit;
+use super::mounts::Visit;
 use super::origins::{Origin, Source};
 use super::recipes::cannot_make;
 use super::step::{IfMissing, Name, Place, Step};

@@ -8,7 +8,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::common::Visit;
+use super::mounts::Visit;
 use super::origins::Source;
 use super::recipes::cannot_make;
 use super::step::{Name, Place, Step};
@@ -224,14 +224,6 @@ impl<'a> Draft<'a> {
                 self.steps.push(Step::Join { name: Name::Mount(mount.id), anchor: anchor.parent })
             }
             _ => self.close_alone(mount),
-        }
-    }
-
-    /// Parks a bind of a source that stays a peer of the host's mount.
-    pub(super) fn supply_peer(&mut self, name: Name, source: usize) {
-        if let Source::Host { supplied, .. } = &self.origins.sources[source] {
-            self.steps
-                .extend([Step::Supply { name, path: supplied.path.clone(), recursive: false }, Step::Park { name }]);
         }
     }
 }
