@@ -37,8 +37,7 @@ pub fn complete<'a>(
     let (host, mut grants) = (Tree::index(&host)?, HashMap::new());
     for mount in snapshot.mounts.iter().filter(|mount| !keys(mount).any(|key| explicit.contains(&key))) {
         let key = key_of(mount).cloned();
-        let grant = key.as_ref().and_then(|key| bundle.grant(key));
-        let grant = grant.or_else(|| bundle.grant_cgroup(proc, &host, snapshot, mount, report));
+        let grant = bundle.grant_cgroup(proc, &host, snapshot, mount, report).or_else(|| bundle.grant(key.as_ref()?));
         grants.extend(grant.map(|grant| (key.unwrap_or_else(|| mount.id_key()), grant)));
     }
     let takes_root = options.root.is_none() && snapshot.mounts.iter().any(is_root);
@@ -96,7 +95,7 @@ impl Bundle {
         report: &mut Report,
     ) -> Option<Grant> {
         let superblock = snapshot.superblock(mount);
-        let is_afresh = key_of(mount).is_none() && (&*mount.root == b"/" || snapshot.own.contains(&ViewKind::Cgroup));
+        let is_afresh = snapshot.own.contains(&ViewKind::Cgroup) || key_of(mount).is_none() && &*mount.root == b"/";
         if !cgroups::is_cgroup(superblock) || is_afresh {
             return None;
         }

@@ -28,6 +28,8 @@ struct Target<'a> {
     mount: &'a Mount,
     path: Text,
     directory: OwnedFd,
+    /// Whether what it holds may be replaced.
+    overwrite: bool,
 }
 
 pub fn refill(proc: &Proc, link: &Link, criu: Option<&Criu>, options: &HookOptions) -> Result<Option<Report>> {
@@ -51,7 +53,7 @@ pub fn refill(proc: &Proc, link: &Link, criu: Option<&Criu>, options: &HookOptio
 
     process::allow_many_files()?;
     let (guardian, mut refills) = (Guardian::start(proc)?, Vec::new());
-    for Target { volume, mount, path, directory } in targets {
+    for Target { volume, mount, path, directory, overwrite } in targets {
         let fill = |top: BorrowedFd| {
             let name = &volume.file.name;
             let (member, mut settings) = (store.member(name)?, ExtractOptions::default());
@@ -64,7 +66,7 @@ pub fn refill(proc: &Proc, link: &Link, criu: Option<&Criu>, options: &HookOptio
             report.add_archive(mount, &summary);
             volume.file.check_crc(name, summary.checksum)
         };
-        refills.push(Refill::run(directory, &path, true, &guardian, fill)?);
+        refills.push(Refill::run(directory, &path, overwrite, &guardian, fill)?);
     }
     report.require_exact(options.strict)?;
     link.commit()?;
@@ -128,13 +130,11 @@ impl<'a> Target<'a> {
         }
         let planned = bundle.iter().flat_map(|bundle| &bundle.mounts);
         let places: Vec<_> = planned.filter_map(|inner| path::below(&inner.destination, &volume.key)).collect();
-        if !overwrite
-            && volume::is_occupied(directory.as_fd()).cannot(action)?
-            && !holds_only_mountpoints(&directory, b"", &places).cannot(action)?
-        {
+        let is_occupied = volume::is_occupied(directory.as_fd()).cannot(action)?;
+        if is_occupied && !overwrite && !holds_only_mountpoints(&directory, b"", &places).cannot(action)? {
             return Err(volume::occupied(&path));
         }
-        Ok(Self { volume, mount, path, directory })
+        Ok(Self { volume, mount, path, directory, overwrite: overwrite || is_occupied })
     }
 }
 
