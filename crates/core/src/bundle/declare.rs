@@ -37,6 +37,7 @@ impl Bundle {
         let is_one_of_several =
             |(planned, below): (&super::Planned, &[u8])| planned.kind == Kind::Cgroup && !below.is_empty();
         cgroups::is_cgroup(tree.superblock(mount))
+            && tree.resolve(&mount.mountpoint).id == mount.id
             && !tree.snapshot.own.contains(&ViewKind::Cgroup)
             && self.mount_holding(&mount.mountpoint).is_some_and(is_one_of_several)
     }
