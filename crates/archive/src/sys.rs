@@ -1,4 +1,4 @@
-//! The calls into libc, the choice of instructions, and the crate's only `unsafe`.
+//! The calls into libc and libdeflate, the choice of instructions, and the crate's only `unsafe`.
 #![allow(unsafe_code)]
 
 use std::any::Any;
@@ -102,5 +102,45 @@ pub(crate) fn resident_pages(fd: BorrowedFd, offset: u64, pages: &mut [u8]) -> i
             if libc::mincore(start, len, pages.as_mut_ptr()) == 0 { Ok(()) } else { Err(io::Error::last_os_error()) };
         libc::munmap(start, len);
         result
+    }
+}
+
+/// libdeflate's decompressor. That of the `libdeflater` crate does not tell where a stream ended.
+pub(crate) struct Inflater(ptr::NonNull<libdeflate_sys::libdeflate_decompressor>);
+
+// SAFETY: a decompressor belongs to no thread, and is used only through `&mut self`.
+unsafe impl Send for Inflater {}
+
+impl Default for Inflater {
+    fn default() -> Self {
+        // SAFETY: the call has no preconditions.
+        Self(ptr::NonNull::new(unsafe { libdeflate_sys::libdeflate_alloc_decompressor() }).expect("out of memory"))
+    }
+}
+
+impl Inflater {
+    /// The length of the content, if all of `stream` is one deflate stream and that fits in `out`.
+    pub fn inflate(&mut self, stream: &[u8], out: &mut [u8]) -> Option<usize> {
+        let (mut read, mut written) = (0, 0);
+        // SAFETY: the decompressor is live, and each pointer is valid for the length that goes with it.
+        let result = unsafe {
+            libdeflate_sys::libdeflate_deflate_decompress_ex(
+                self.0.as_ptr(),
+                stream.as_ptr().cast(),
+                stream.len(),
+                out.as_mut_ptr().cast(),
+                out.len(),
+                &mut read,
+                &mut written,
+            )
+        };
+        (result == libdeflate_sys::libdeflate_result_LIBDEFLATE_SUCCESS && read == stream.len()).then_some(written)
+    }
+}
+
+impl Drop for Inflater {
+    fn drop(&mut self) {
+        // SAFETY: it is live, and is not used again.
+        unsafe { libdeflate_sys::libdeflate_free_decompressor(self.0.as_ptr()) }
     }
 }

@@ -5,6 +5,7 @@ use super::stream::Stream;
 use super::{CHUNK, MAX_CONTENT, checksum_of};
 use crate::buffer::Buffer;
 use crate::error::{Error, Result};
+use crate::sys::Inflater;
 use crate::{Compression, Input, deflate};
 
 /// A part of the archive that decodes to one chunk.
@@ -62,7 +63,7 @@ impl<'a> Splitter<'a> {
         if compression == Compression::None {
             return Ok(Some(Body::Plain(self.rest.split_off(self.rest.len().min(CHUNK as u64))?)));
         }
-        match Frame::parse(prefix) {
+        match Frame::parse(prefix).filter(|(frame, _)| frame.compression() == compression) {
             Some((_, size)) if size as usize > 2 * MAX_CONTENT => Err(wrong_size()),
             Some((frame, size)) => Ok(Some(Body::Framed(frame, self.rest.split_off(size.into())?))),
             None => {
@@ -78,7 +79,7 @@ impl<'a> Splitter<'a> {
 pub struct Decoder {
     packed: Buffer,
     chunk: Buffer,
-    libdeflate: Option<libdeflater::Decompressor>,
+    libdeflate: Option<Inflater>,
     zstd: Option<zstd::bulk::Decompressor<'static>>,
 }
 
@@ -126,7 +127,7 @@ impl Decoder {
         let content = self.chunk.grow(content_len as usize);
         let decoded = match frame {
             Frame::Gzip(Some(lanes)) => deflate::decode_lanes(body, lanes, content).map(|()| content.len()),
-            Frame::Gzip(None) => self.libdeflate.get_or_insert_default().deflate_decompress(body, content).ok(),
+            Frame::Gzip(None) => self.libdeflate.get_or_insert_default().inflate(body, content),
             Frame::Zstd { .. } => self.zstd.get_or_insert_default().decompress_to_buffer(body, content).ok(),
         };
         if decoded == Some(content.len()) { Ok(checksum) } else { Err(Error::damaged("compressed data is invalid")) }

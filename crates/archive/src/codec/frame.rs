@@ -1,5 +1,6 @@
 //! The prefixes that give each member's size, so that the next is found without decoding this one.
 
+use crate::Compression;
 use crate::deflate::Lanes;
 
 pub const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b, 8];
@@ -29,6 +30,13 @@ impl Frame {
         } else {
             let [size, checksum, content_len] = words_after(ZSTD, bytes)?;
             Some((Self::Zstd { checksum, content_len }, size))
+        }
+    }
+
+    pub fn compression(&self) -> Compression {
+        match self {
+            Self::Gzip(_) => Compression::Gzip,
+            Self::Zstd { .. } => Compression::Zstd,
         }
     }
 

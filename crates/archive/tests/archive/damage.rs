@@ -4,7 +4,13 @@ use crate::support::*;
 use mountsnap_archive::*;
 use std::io::Write;
 
-crate::tests![every_cut_is_damage, a_flipped_bit_is_refused_or_harmless, members_that_lie_about_their_size];
+crate::tests![
+    every_cut_is_damage,
+    a_flipped_bit_is_refused_or_harmless,
+    members_that_lie_about_their_size,
+    a_member_cannot_hide_another,
+    gzip_and_zstd_do_not_mix,
+];
 
 fn archive_of(content: &[u8], compression: Compression) -> Vec<u8> {
     let top = tempfile::tempdir().unwrap();
@@ -60,5 +66,23 @@ fn members_that_lie_about_their_size() {
             archive[field..field + 4].copy_from_slice(&lie.to_le_bytes());
             assert_eq!(verify(&archive).unwrap_err().kind(), ErrorKind::Damaged, "{lie} at {field}");
         }
+    }
+}
+
+/// GNU tar ignores the size, so it would read the inner member too.
+fn a_member_cannot_hide_another() {
+    let member = archive_of(b"content", Compression::Gzip);
+    assert_eq!(&member[12..16], b"MS\x04\0", "the member has no lanes");
+    let mut archive = member.repeat(2);
+    archive[16..20].copy_from_slice(&(2 * member.len() as u32).to_le_bytes());
+    assert_eq!(verify(&archive).unwrap_err().kind(), ErrorKind::Damaged);
+}
+
+fn gzip_and_zstd_do_not_mix() {
+    let [gzip, zstd] = [Compression::Gzip, Compression::Zstd].map(|format| archive_of(&vec![0; 530_000], format));
+    let word = |archive: &[u8], at: usize| u32::from_le_bytes(archive[at..at + 4].try_into().unwrap()) as usize;
+    let (gzip, zstd) = (gzip.split_at(word(&gzip, 16)), zstd.split_at(word(&zstd, 12)));
+    for archive in [[gzip.0, zstd.1], [zstd.0, gzip.1]] {
+        assert_eq!(verify(&archive.concat()).unwrap_err().kind(), ErrorKind::Damaged);
     }
 }
