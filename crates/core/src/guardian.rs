@@ -2,8 +2,8 @@
 //!
 //! Both keep the same ledger, so either can settle it if the other dies.
 
-use std::cell::RefCell;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::io::{self, Errno};
 use serde::{Deserialize, Serialize};
@@ -73,10 +73,16 @@ impl Ledger {
 
 /// Dropping it undoes all that it has not been told to forget.
 pub struct Guardian {
-    process: RefCell<Option<(Child, Channel)>>,
-    ledger: RefCell<Ledger>,
+    /// `None` once it has finished.
+    duty: Mutex<Option<Duty>>,
     proc: Proc,
     home: OwnedFd,
+}
+
+struct Duty {
+    child: Child,
+    channel: Channel,
+    ledger: Ledger,
 }
 
 impl Guardian {
@@ -84,16 +90,22 @@ impl Guardian {
     pub fn start(proc: &Proc) -> Result<Self> {
         let home = proc.namespace("self", "mnt")?;
         let proc = Proc::at(proc.as_fd().try_clone_to_owned().cannot(|| "keep /proc open")?);
-        let process = Child::with_channel(|channel| watch(&proc, &channel).is_err().into())?;
-        Ok(Self { process: Some(process).into(), ledger: RefCell::default(), proc, home })
+        let (child, channel) = Child::with_channel(|channel| watch(&proc, &channel).is_err().into())?;
+        Ok(Self { duty: Some(Duty { child, channel, ledger: Ledger::default() }).into(), proc, home })
+    }
+
+    fn duty(&self) -> MutexGuard<'_, Option<Duty>> {
+        self.duty.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Once the order is in the socket, the guardian reads it before it learns of this process's end.
     fn order(&self, order: Order, fds: &[BorrowedFd]) -> Result<()> {
         let copies = fds.iter().map(BorrowedFd::try_clone_to_owned).collect::<std::io::Result<_>>();
         let copies = copies.cannot(|| "keep a file open for cleaning up")?;
-        self.process.borrow().as_ref().ok_or_else(ended_early)?.1.send(&order, fds)?;
-        self.ledger.borrow_mut().enter(order, copies);
+        let mut duty = self.duty();
+        let Duty { channel, ledger, .. } = duty.as_mut().ok_or_else(ended_early)?;
+        channel.send(&order, fds)?;
+        ledger.enter(order, copies);
         Ok(())
     }
 
@@ -104,7 +116,7 @@ impl Guardian {
     /// Returns once the guardian has answered, since only then is it out of reach of signals to the process group.
     pub fn remember_with(&self, undo: Undo, fds: &[BorrowedFd]) -> Result<()> {
         self.order(Order::Remember(undo), fds)?;
-        self.process.borrow().as_ref().ok_or_else(ended_early)?.1.outcome::<()>().map(drop)
+        self.duty().as_ref().ok_or_else(ended_early)?.channel.outcome::<()>().map(drop)
     }
 
     /// Registers what is to be done only if the changes are kept.
@@ -119,8 +131,7 @@ impl Guardian {
 
     /// Does now what is due, and tells what could not be done.
     pub fn finish(&self) -> Result<()> {
-        let Some((child, channel)) = self.process.take() else { return Ok(()) };
-        let ledger = self.ledger.take();
+        let Some(Duty { child, channel, ledger }) = self.duty().take() else { return Ok(()) };
         channel.hang_up();
         if child.wait().and_then(|status| status.exit_status()) == Some(0) {
             return Ok(());
