@@ -122,8 +122,6 @@ fn install_filter() -> OwnedFd {
     unsafe {
         let listener = libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program);
         assert!(listener >= 0, "seccomp: {}", std::io::Error::last_os_error());
-        // SECCOMP_IOCTL_NOTIF_SET_FLAGS with SYNC_WAKE_UP, which only saves time, where the kernel has it.
-        libc::ioctl(listener as i32, 0x4008_2104, 1u64);
         OwnedFd::from_raw_fd(listener as i32)
     }
 }
@@ -131,6 +129,10 @@ fn install_filter() -> OwnedFd {
 impl Shared {
     fn supervise(&self, mut decide: impl FnMut(usize, &Call) -> Option<Fault>) {
         let (listener, mut command, mut strangers) = (self.listener.wait().as_raw_fd(), None, HashSet::new());
+        const SET_FLAGS: libc::Ioctl = 0x4008_2104;
+        const SYNC_WAKE_UP: u64 = 1;
+        // SAFETY: the request takes a plain number. It only saves time, where the kernel has it.
+        unsafe { libc::ioctl(listener, SET_FLAGS, SYNC_WAKE_UP) };
         while let Some((id, call)) = receive(listener) {
             // Until its first socket pair the command is only being loaded, and reading its arguments.
             if call.number == libc::SYS_socketpair && call.thread != self.spawner.load(SeqCst) {
