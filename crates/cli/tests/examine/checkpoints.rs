@@ -57,10 +57,8 @@ fn restore_refills_podmans_shared_memory() {
 }
 
 fn a_tar_of_an_image_is_an_image() {
-    Sandbox::start(
-        "mount -t tmpfs m /m; seq 500000 > /m/file; head -c 99999 /dev/stdin > /m/zeros < <(tr y '\\0' < <(yes))",
-    )
-    .dump("--compress none");
+    Sandbox::start("mount -t tmpfs m /m; seq 500000 > /m/file; printf %099999d 0 | tr 0 '\\0' > /m/zeros")
+        .dump("--compress none");
     sh("tar -cf named.tar image; tar -C image -cf top.tar .; tar -czf gzip.tar image
         cp -r --sparse=always image holes; tar -Scf sparse.tar holes");
     for archive in ["named.tar", "top.tar", "gzip.tar", "sparse.tar"] {

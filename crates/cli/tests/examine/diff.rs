@@ -8,12 +8,14 @@ pub const TESTS: &[Test] = crate::tests![
     a_restored_user_namespace_is_the_same,
     a_rootless_tree_is_the_same,
     what_criu_wrote_is_the_same_once_restored,
+    what_criu_does_not_record_is_no_change,
     each_change_to_a_mount_is_named,
     each_change_to_a_file_is_named,
     attributes_are_compared_where_they_are_recorded,
     hidden_and_deleted_files_are_compared,
     namespaces_are_paired_by_likeness,
     volumes_are_compared_and_externals_are_noted,
+    a_declared_mount_that_the_host_lacks_is_the_same,
     locks_and_id_maps_are_compared,
     trouble_is_status_two,
     the_copy_of_a_live_tree_is_removed,
@@ -113,6 +115,17 @@ fn what_criu_wrote_is_the_same_once_restored() {
     }
 }
 
+fn what_criu_does_not_record_is_no_change() {
+    need(&["criu", "setfacl", "setsid"]);
+    let layout =
+        "mount -t tmpfs -o nosymfollow m /m; echo 1 > /m/file; setfacl -m u:5:r /m/file; touch -d @1.5 /m/file";
+    let sandbox = Sandbox::start_with("", "setsid", &format!("{layout}; {CLOSE_ALL}"));
+    sh(&format!("mkdir image; criu dump -t {} -D image --leave-running {DUMP}", sandbox.pid));
+    assert_same(&sandbox);
+    sandbox.sh("touch -d @2.5 /m/file");
+    assert_eq!(changes(&format!("pid:{}", sandbox.pid)), ["file /m/file mtime"]);
+}
+
 fn each_change_to_a_mount_is_named() {
     let sandbox = Sandbox::start("mount -t tmpfs m /m; mkdir /m/{a,b}; mount --bind /m/a /etc; mount -t tmpfs d /dev");
     for (script, expected) in [
@@ -154,7 +167,7 @@ fn each_change_to_a_file_is_named() {
         ("ln -sfn other symlink", &["file /m/symlink target"]),
         ("rm fifo; mkdir -p fifo/below", &["file /m/fifo type", "file /m/fifo/below added"]),
         ("touch a c; ln a b; ln c d", &["file /m/a added", "file /m/b added", "file /m/c added", "file /m/d added"]),
-        ("mv b x; mv d b; mv x d", &["file /m/b links", "file /m/c links"]),
+        ("mv b x; mv d b; mv x d", &["file /m/b links", "file /m/d links"]),
     ] {
         assert_changes(&sandbox, &format!("cd /m; {script}"), expected);
     }
@@ -216,6 +229,17 @@ fn volumes_are_compared_and_externals_are_noted() {
     says(&format!("mountsnap diff image pid:{}", restored.pid), 0, &["another source"]);
     sh("echo 2 > other/sub/file; touch -r volume/sub/file other/sub/file");
     assert_eq!(changes(&format!("pid:{}", restored.pid)), ["file /m/sub/file bytes"]);
+}
+
+fn a_declared_mount_that_the_host_lacks_is_the_same() {
+    let sandbox =
+        Sandbox::start_mapped(100_000, "", "mount -t tmpfs -o uid=5 m /m; echo 1 > /m/file; mount --bind /m /etc");
+    for flags in ["", "--save-volume /m"] {
+        sandbox.dump(&format!("--external 'mnt[/m]:data' {flags}"));
+        assert_same(&sandbox);
+    }
+    sandbox.sh("chmod 600 /m/file");
+    assert_eq!(changes(&format!("pid:{}", sandbox.pid)), ["file /etc/file mode"]);
 }
 
 fn locks_and_id_maps_are_compared() {

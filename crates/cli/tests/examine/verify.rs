@@ -84,4 +84,6 @@ fn an_archive_that_cannot_be_unpacked_is_damaged() {
         says("mountsnap verify image", 1, &["tmpfs-dev-53", words]);
         says("mountsnap extract image /view out", 1, &["tmpfs-dev-53", words]);
     }
+    sh("tar -C in -czf image/tmpfs-dev-53.tar.gz.img file --transform s,^,$(printf 'deep/%.0s' {1..1000}),");
+    says("mountsnap verify image && mountsnap ls -R image / --limit metadata-bytes=1M", 1, &["metadata-bytes"]);
 }

@@ -71,13 +71,15 @@ impl Catalog {
         let path = Text::from(&*entry.path);
         let malformed = |why: &str| Err(Error::new(ErrorKind::Image, format!("its member {path:?} {why}")));
         let mut node = Node(0);
-        let mut is_new = false;
+        let (mut is_new, mut length) = (false, 0);
         for name in path::components(&path) {
             if !self.is_directory(node) {
                 return malformed("lies below something that is not a directory");
             }
             let known = self.child(node, name);
-            is_new = known.is_none();
+            (is_new, length) = (known.is_none(), length + 1 + name.len());
+            // Every new name counts with its whole path, as a listing or a diff will spell that out.
+            self.bytes += if is_new { length as u64 } else { 0 };
             node = known.unwrap_or_else(|| {
                 let child = self.imply_directory();
                 self.nodes[node.0].1.insert(name.into(), child);
@@ -89,7 +91,7 @@ impl Catalog {
         }
         let target = if let EntryKind::Symlink(target) = &entry.kind { target.as_os_str().len() } else { 0 };
         let xattrs: usize = entry.xattrs.iter().map(|(name, value)| BYTES_PER_NAME + name.len() + value.len()).sum();
-        self.bytes += (path.len() + target + xattrs) as u64;
+        self.bytes += (target + xattrs) as u64;
         if let EntryKind::HardLink(target) = &entry.kind {
             let Some(other) = self.find(&Text::from(&**target)).filter(|other| !self.is_directory(*other)) else {
                 return malformed("is a hard link to no file");

@@ -80,7 +80,8 @@ impl Opened {
         let mut request = request(*pid, directory, options);
         request.save_volumes = volumes.iter().map(|id| format!("@{id}").into()).collect();
         request.externals = request.save_volumes.iter().map(|name| (name.clone(), name.clone())).collect();
-        let captured = capture(&request, Mode::Content)?;
+        let captured =
+            capture(&request, Mode::Content).cannot(|| format!("copy the files of process {pid} to $TMPDIR"))?;
         let store = Store::open(&request.images)?;
         Self::live(captured, options, |snapshot| Form::Copied {
             image: Image { snapshot, store, files: None, hook_files: Vec::new() },

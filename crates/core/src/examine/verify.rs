@@ -52,7 +52,8 @@ fn check_all(store: &Store, limits: &Limits) -> Result<Verification> {
                 found.notes.push(Note::new(NoteCode::NotRecorded, None, message));
             }
             found.notes.extend(note_shared_memory(store, &archives));
-            (image.files, archives)
+            let of_hook = image.hook_files.into_iter().map(|file| (file.name.clone(), file));
+            (image.files.or_else(|| Some(of_hook.collect())), archives)
         }
         Err(error) if matches!(error.kind(), ErrorKind::Version | ErrorKind::Limit) => return Err(error),
         Err(error) => {

@@ -60,10 +60,13 @@ impl Args {
     pub fn run(self) -> Outcome {
         let mounts = examine::mounts(&self.source, &self.how.options())?;
         let columns = self.columns(&mounts);
-        // Like findmnt, draw a tree only where there is a TARGET to draw it in.
-        let is_tree = self.dot || !self.list && !self.raw && columns.iter().any(|column| column.name == "TARGET");
         let is_wanted = |mount: &MountInfo| self.types.as_ref().is_none_or(|types| matches(types, &mount.fstype));
-        let rows = if is_tree { rows::tree(&mounts, is_wanted) } else { rows::list(&mounts, is_wanted) };
+        let mut rows =
+            if self.list || self.raw { rows::list(&mounts, is_wanted) } else { rows::tree(&mounts, is_wanted) };
+        // Like findmnt, nest only where there is a TARGET.
+        if columns.iter().all(|column| column.name != "TARGET") {
+            rows.iter_mut().for_each(|row| row.depth = 0);
+        }
         let strokes = if self.ascii { table::ASCII } else { table::LINES };
         let table =
             Table { columns: &columns, rows: &rows, has_headings: !self.noheadings && !rows.is_empty(), strokes };

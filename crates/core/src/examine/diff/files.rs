@@ -113,7 +113,8 @@ impl Walk<'_, '_, '_> {
                 |(aspect, values)| Change::new(Subject::File, sides[side].view, mounts[side], &path, aspect, values);
             self.diff.changes.extend(found.into_iter().map(change));
             let children = [0, 1].map(|side| nodes[side].map(|node| sides[side].catalog.children(node)));
-            for name in children.iter().flatten().flat_map(|children| children.keys()).collect::<BTreeSet<_>>() {
+            let names: BTreeSet<_> = children.iter().flatten().flat_map(|children| children.keys()).collect();
+            for name in names.into_iter().rev() {
                 pending.push((path::join(&path, name), children.map(|children| children?.get(name).copied())));
             }
         }
@@ -156,7 +157,8 @@ impl Walk<'_, '_, '_> {
         let is_precise = both(|side| side.has_nanoseconds);
         let times = entries.map(|entry| (entry.mtime.0, if is_precise { entry.mtime.1 } else { 0 }));
         check(Aspect::Mtime, times[0] == times[1], &|side| Time::new(times[side]).to_string().into());
-        let same_links = old.names == new.names && self.inodes.agree(Some(old.number), Some(new.number));
+        let same_links =
+            old.names == new.names && (old.names == 1 || self.inodes.agree(Some(old.number), Some(new.number)));
         check(Aspect::Links, same_links, &|side| match old.names == new.names {
             true => format!("{} with{} names", old.names, if side == 0 { " some" } else { " other" }).into(),
             false => inodes[side].names.to_string().into(),

@@ -132,7 +132,7 @@ type Both<T> = [T; 2];
 pub fn diff(before: &Source, after: &Source, options: &Options) -> Result<Diff> {
     let mut opened = [Opened::mounts(before, options)?, Opened::mounts(after, options)?];
     if opened.iter().any(Opened::is_live) {
-        let volumes = volumes_to_read(&[View::new(&opened[0])?, View::new(&opened[1])?]);
+        let volumes = volumes_to_read(&[View::new(&opened[0])?, View::new(&opened[1])?])?;
         for ((opened, source), volumes) in opened.iter_mut().zip([before, after]).zip(volumes) {
             if opened.is_live() {
                 *opened = Opened::content(source, options, &volumes)?;
@@ -146,7 +146,7 @@ pub fn diff(before: &Source, after: &Source, options: &Options) -> Result<Diff> 
                        attributes or flags of files; what it lacks was not compared";
         diff.notes.push(Note::new(NoteCode::NotRecorded, None, message));
     }
-    let (paired, comparison) = compare_mounts(&views);
+    let (paired, comparison) = compare_mounts(&views)?;
     namespaces::report(&views, &paired, &mut diff);
     mounts::report(&views, &comparison, &mut diff);
     files::report(&views, &comparison.pairs, &mut diff)?;
@@ -154,17 +154,17 @@ pub fn diff(before: &Source, after: &Source, options: &Options) -> Result<Diff> 
     Ok(diff)
 }
 
-fn compare_mounts<'a>(views: &Both<View<'a>>) -> (Vec<Both<usize>>, Comparison<'a>) {
-    let paired = namespaces::pair(views);
+fn compare_mounts<'a>(views: &Both<View<'a>>) -> Result<(Vec<Both<usize>>, Comparison<'a>)> {
+    let paired = namespaces::pair(views)?;
     let root = |view: &View<'a>, index: usize| view.tree.root(&view.tree.snapshot.namespaces[index]);
     let roots: Vec<_> = paired.iter().map(|&[old, new]| (root(&views[0], old), root(&views[1], new))).collect();
-    (paired, compare(&views[0].tree, &views[1].tree, &roots))
+    Ok((paired, compare(&views[0].tree, &views[1].tree, &roots)))
 }
 
 /// For each side, the mounts that a dump would not read unasked, although the other side has their files.
-fn volumes_to_read(views: &Both<View>) -> Both<Vec<MountId>> {
-    let (_, Comparison { pairs, .. }) = compare_mounts(views);
-    [0, 1].map(|side| {
+fn volumes_to_read(views: &Both<View>) -> Result<Both<Vec<MountId>>> {
+    let (_, Comparison { pairs, .. }) = compare_mounts(views)?;
+    Ok([0, 1].map(|side| {
         let wanted = pairs.iter().filter_map(|&(old, new)| {
             let (mount, other) = ([old, new][side], [new, old][side]);
             let is_whole = &*other.root == b"/" && views[1 - side].holding(other).is_some();
@@ -172,7 +172,7 @@ fn volumes_to_read(views: &Both<View>) -> Both<Vec<MountId>> {
             (other.extra.volume.is_some() || is_whole && is_external).then_some(mount.id)
         });
         wanted.collect()
-    })
+    }))
 }
 
 impl Change {

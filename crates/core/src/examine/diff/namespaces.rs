@@ -5,17 +5,28 @@ use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 
 use super::{Aspect, Both, Change, Diff, Subject, only_on};
+use crate::error::Result;
+use crate::examine::catalog::{Catalog, Inode};
 use crate::examine::view::View;
 use crate::fate::Fate;
 use crate::model::{Namespace, UserNamespace};
 use crate::text::Text;
 
-/// Pairs the root namespaces, then those that look the same in their order, and then the rest by likeness.
-pub fn pair(views: &Both<View>) -> Vec<Both<usize>> {
+/// Hashes of what a restore keeps about a namespace.
+type Traits = BTreeSet<u64>;
+
+/// Pairs the root namespaces, then those that look the same, and then the rest by likeness.
+pub fn pair(views: &Both<View>) -> Result<Vec<Both<usize>>> {
     let key = RandomState::new();
-    let [old, new] = views.each_ref().map(|view| {
-        view.tree.snapshot.namespaces.iter().map(|namespace| traits(view, namespace, &key)).collect::<Vec<_>>()
-    });
+    let mut traits = views.each_ref().map(|view| traits_of_mounts(view, &key));
+    let has_twins = traits.iter().any(|all| all[1..].iter().collect::<HashSet<_>>().len() < all.len() - 1);
+    if has_twins && views.iter().all(|view| view.opened.image().is_some()) {
+        views.iter().zip(&mut traits).try_for_each(|(view, traits)| add_traits_of_files(view, traits, &key))?;
+    }
+    Ok(pair_by(&traits[0], &traits[1]))
+}
+
+fn pair_by(old: &[Traits], new: &[Traits]) -> Vec<Both<usize>> {
     let mut alike = HashMap::<_, VecDeque<_>>::new();
     for (index, traits) in new.iter().enumerate().skip(1) {
         alike.entry(traits).or_default().push_back(index);
@@ -42,15 +53,56 @@ pub fn pair(views: &Both<View>) -> Vec<Both<usize>> {
     pairs
 }
 
-/// Hashes of what a restore keeps about the namespace and each of its mounts.
-fn traits<'a>(view: &View<'a>, namespace: &Namespace, key: &RandomState) -> BTreeSet<u64> {
-    let of_mounts = view.tree.subtree(view.tree.root(namespace)).flat_map(|mount| {
-        let is_own = view.fate(mount).0 == Fate::Content;
-        let shown = is_own.then_some((&mount.source, &mount.root));
-        let state = (mount.flags.bits(), mount.shared.is_some(), mount.master.is_some());
-        [key.hash_one((&mount.mountpoint, shown)), key.hash_one((&mount.mountpoint, state))]
-    });
-    of_mounts.chain([key.hash_one(id_maps(view, namespace))]).collect()
+fn traits_of_mounts(view: &View, key: &RandomState) -> Vec<Traits> {
+    let (tree, mut devices, mut groups) = (&view.tree, HashMap::<_, u64>::new(), HashMap::<_, u64>::new());
+    // A file system or a peer group is known by where its mounts are.
+    for mount in tree.all() {
+        let place = key.hash_one((&mount.mountpoint, mount.namespace == tree.snapshot.namespaces[0].id));
+        let sums = [
+            Some(devices.entry(mount.device).or_default()),
+            mount.shared.map(|group| groups.entry(group).or_default()),
+        ];
+        sums.into_iter().flatten().for_each(|sum| *sum = sum.wrapping_add(place));
+    }
+    let of_namespace = |namespace| {
+        let of_mounts = tree.subtree(tree.root(namespace)).flat_map(|mount| {
+            let (at, is_own) = (&mount.mountpoint, view.fate(mount).0 == Fate::Content);
+            let ties = [mount.shared, mount.master].map(|group| group.map(|group| groups.get(&group)));
+            [
+                key.hash_one((at, is_own.then_some((&mount.source, &mount.root)))),
+                key.hash_one((at, mount.flags.bits(), mount.unbindable)),
+                key.hash_one((at, is_own.then(|| (devices[&mount.device], &tree.superblock(mount).options)), ties)),
+            ]
+        });
+        of_mounts.chain([key.hash_one(id_maps(view, namespace))]).collect()
+    };
+    tree.snapshot.namespaces.iter().map(of_namespace).collect()
+}
+
+/// Namespaces with the same mounts can be told apart only by the files that the root namespace does not have.
+fn add_traits_of_files(view: &View, traits: &mut [Traits], key: &RandomState) -> Result<()> {
+    let (tree, mut known) = (&view.tree, HashMap::new());
+    let held_in =
+        |namespace| tree.subtree(tree.root(namespace)).filter_map(|mount| Some((mount, view.holding(mount)?.archive)));
+    let common: HashSet<_> = held_in(&tree.snapshot.namespaces[0]).map(|(_, archive)| archive).collect();
+    for (namespace, traits) in tree.snapshot.namespaces.iter().zip(traits) {
+        for (mount, archive) in held_in(namespace).filter(|(_, archive)| !common.contains(archive)) {
+            if !known.contains_key(archive) {
+                known.insert(archive, sums(&Catalog::of(view.image()?, archive, &view.opened.limits, Some(key))?, key));
+            }
+            traits.extend(known[archive].map(|sum| key.hash_one((&mount.mountpoint, sum))));
+        }
+    }
+    Ok(())
+}
+
+/// Of the bytes and of the metadata of all files, whatever their order and whichever of its names each is stored under.
+fn sums(catalog: &Catalog, key: &RandomState) -> [u64; 2] {
+    catalog.inodes.iter().fold([0; 2], |[bytes, metadata], Inode { entry, digest, names, .. }| {
+        let name = (*names == 1).then_some(&entry.path);
+        let described = key.hash_one((name, entry.mode, entry.uid, entry.gid, entry.mtime));
+        [bytes.wrapping_add(key.hash_one((name, digest.bytes))), metadata.wrapping_add(described)]
+    })
 }
 
 /// The maps of the user namespaces that its tasks ran in, innermost first.
