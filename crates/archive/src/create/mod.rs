@@ -57,8 +57,9 @@ struct Worker {
 
 /// Writes the `roots`, and all below them on the same mount, to `out`, which may be a pipe.
 ///
-/// Hard links are found across the roots, none of which may lie inside another. The same tree always gives the same
-/// tar stream. What could not be saved exactly is in the summary's notes.
+/// Hard links are found across the roots, none of which may lie inside another, except at or below one of its
+/// mountpoints. The same tree always gives the same tar stream. What could not be saved exactly is in the summary's
+/// notes.
 pub fn create(roots: &[Root], out: &File, options: &CreateOptions) -> Result<Summary, Error> {
     check_level(options.compression, options.level)?;
     let context = Context { options, notes: Notes::default(), entries: 0.into(), bytes: 0.into() };

@@ -43,7 +43,9 @@ enum Place<'a> {
 
 pub struct Walk<'a> {
     context: &'a Context<'a>,
+    /// Those still to visit.
     roots: &'a [Root<'a>],
+    root_paths: BTreeSet<PathBuf>,
     stack: Stack,
     /// The path of the inode that is being visited.
     path: Vec<u8>,
@@ -60,6 +62,7 @@ impl<'a> Walk<'a> {
         Self {
             context,
             roots,
+            root_paths: roots.iter().filter_map(|root| normal_path(bytes_of(root.path), usize::MAX).ok()).collect(),
             stack: Stack::default(),
             path: Vec::new(),
             unfinished: None,
@@ -128,8 +131,12 @@ impl<'a> Walk<'a> {
     }
 
     /// What a mount covers cannot be seen, so the stand-in has the mount's owner, mode and time.
+    /// None is needed where a root supplies what is covered.
     fn covered(&self, stat: &Stat, job: &mut Job) {
         let path = path_of(&self.path);
+        if self.root_paths.contains(path) {
+            return;
+        }
         let kind = if stat.file_type == FileType::Directory { EntryKind::Directory } else { EntryKind::File };
         self.context.notes.add(NoteKind::Covered, path, "a mount covers it");
         self.context.write_header(&self.context.describe(path, kind, &Stat { flags: 0, ..*stat }), 0, &mut job.text);

@@ -7,6 +7,7 @@ use proptest::test_runner::{RngSeed, TestRunner};
 use rustix::fs::{self as raw, AtFlags, CWD, FallocateFlags, FileType, IFlags, Mode, OFlags, Timespec, Timestamps};
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, lchown, symlink};
 use std::path::Path;
@@ -20,6 +21,7 @@ crate::tests![
     holes_on_ramfs,
     directories_that_are_filled_later,
     files_created_alike_keep_their_own_owners,
+    a_root_supplies_what_a_mount_covers,
     random_trees,
 ];
 
@@ -244,7 +246,7 @@ fn holes_on_ramfs() {
     let as_reader = || {
         let top = locate(&source);
         rustix::thread::set_thread_uid(raw::Uid::from_raw(1234)).unwrap();
-        pack_roots(&[Root::new(std::os::fd::AsFd::as_fd(&top), Path::new(""))], &CreateOptions::default()).1
+        pack_roots(&[Root::new(top.as_fd(), Path::new(""))], &CreateOptions::default()).1
     };
     let summary = std::thread::scope(|scope| scope.spawn(as_reader).join().unwrap());
     // Reading the holes changes the file's block count.
@@ -266,6 +268,19 @@ fn files_created_alike_keep_their_own_owners() {
     shell(&top, script, b"");
     let (archive, copy) = (pack(&top, &CreateOptions::default()).0, Tmpfs::new());
     shell(&copy, "mkdir g; chgrp 9 g; chmod g+s g", b"");
+    unpack(&archive, &copy, &ExtractOptions::default()).unwrap();
+    assert_same(&copy, &top);
+}
+
+fn a_root_supplies_what_a_mount_covers() {
+    let (top, copy) = (Tmpfs::new(), Tmpfs::new());
+    write(top.join("dir/masked"), "hidden");
+    let (outer, masked) = (locate(&top), locate(&top.join("dir/masked")));
+    shell(&top, "mount --bind /dev/null dir/masked", b"");
+    let roots = [Root::new(outer.as_fd(), Path::new("")), Root::new(masked.as_fd(), Path::new("dir/masked"))];
+    let (archive, summary) = pack_roots(&roots, &CreateOptions::default());
+    shell(&top, "umount dir/masked", b"");
+    assert_eq!(notes(&summary), []);
     unpack(&archive, &copy, &ExtractOptions::default()).unwrap();
     assert_same(&copy, &top);
 }
