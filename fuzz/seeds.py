@@ -93,7 +93,8 @@ if __name__ == "__main__":
     write("mountinfo", mountinfo())
     tests = Path(__file__).parent / "../crates/cli/tests"
     fixtures = [path.parent for name in ("inventory.img", "mountsnap.json") for path in sorted(tests.rglob(name))]
-    write("image", map(image, [*fixtures, *map(Path, sys.argv[1:])]))
+    images = [image(path) for path in (*fixtures, *map(Path, sys.argv[1:]))]
+    write("image", (files + more for files in images for more in (b"", b"\n--\npacked\n\1\1")))
     write("tar", [*gnu_tar(), *pax_records()])
     write("gzip", gzip_inputs())
     write("plan", (random.Random(seed).randbytes(600) for seed in range(64)))

@@ -6,8 +6,13 @@ mod scene;
 mod snapshot;
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::path::Path;
 
+use mountsnap_archive::{Compression, CreateOptions, Root};
 use serde_json::Value;
+use tempfile::NamedTempFile;
 
 pub(crate) use self::dice::Dice;
 use self::rules::assert_printable;
@@ -41,6 +46,7 @@ pub fn mountinfo(input: &[u8]) {
 /// Reads `input` as the files of an image, and plans its restore.
 ///
 /// Each file is its name, a newline and its content, and a line `--` parts them. The file `choices` decides the options.
+/// With a file `packed`, the image must read the same from an archive.
 pub fn image(input: &[u8]) {
     let mut files = files_in(input);
     let manifest = files.get(names::MANIFEST.as_bytes()).and_then(|manifest| reseal(manifest, &files));
@@ -49,7 +55,12 @@ pub fn image(input: &[u8]) {
     for (name, content) in &files {
         std::fs::write(directory.path().join(Text::from(*name).as_path()), content).unwrap();
     }
-    let Some(image) = accepted(Image::open(directory.path(), &Limits::default())) else { return };
+    let image = accepted(Image::open(directory.path(), &Limits::default()));
+    if let Some(how) = files.get(&b"packed"[..]) {
+        let packed = accepted(Image::open(pack(directory.path(), Dice::new(how)).path(), &Limits::default()));
+        assert_eq!(packed.as_ref().map(|image| &image.snapshot), image.as_ref().map(|image| &image.snapshot));
+    }
+    let Some(image) = image else { return };
     for name in image.archives() {
         let size = accepted(image.size(name));
         assert!(size.is_none() || size == files.get(&**name).map(|content| content.len() as u64), "{name:?}");
@@ -93,6 +104,15 @@ fn files_in(mut input: &[u8]) -> BTreeMap<&[u8], &[u8]> {
     files
 }
 
+fn pack(directory: &Path, mut dice: Dice) -> NamedTempFile {
+    let (top, archive, mut options) =
+        (File::open(directory).unwrap(), NamedTempFile::new().unwrap(), CreateOptions::default());
+    options.compression = dice.pick(&[Compression::None, Compression::Gzip, Compression::Zstd]);
+    let root = Root::new(top.as_fd(), Path::new(dice.pick(&["", "checkpoint", "some/where"])));
+    mountsnap_archive::create(&[root], archive.as_file(), &options).unwrap();
+    archive
+}
+
 /// The manifest with the checksums that it should have, as anyone who forges an image can compute them.
 fn reseal(manifest: &[u8], files: &BTreeMap<&[u8], &[u8]>) -> Option<String> {
     const BLANK: &str = "00000000";
@@ -128,6 +148,6 @@ mod tests {
         std::fs::write(directory.path().join(names::MANIFEST), reseal(manifest, &BTreeMap::new()).unwrap()).unwrap();
         let error = Image::open(directory.path(), &Limits::default()).err().unwrap();
         assert_eq!(error.problems()[0].cause.as_deref(), Some("there is no mount namespace"));
-        image(&[b"mountsnap.json\n", &manifest[..], b"\n--\n../outside\n"].concat());
+        image(&[b"mountsnap.json\n", &manifest[..], b"\n--\n../outside\n--\npacked\n"].concat());
     }
 }

@@ -16,6 +16,8 @@ const OTHER_TYPES: &[&str] =
 pub fn of_host(dice: &mut Dice) -> Snapshot {
     let mut host = Snapshot::default();
     add_superblocks(&mut host, dice);
+    // These come from the kernel, so none holds another.
+    host.superblocks.values_mut().for_each(|superblock| superblock.options.retain(|option| !option.contains(&b',')));
     add_namespace(&mut host, dice, |dice, mount, _| {
         mount.root = dice.maybe(4, |dice| dice.path(b"/")).unwrap_or("/".into());
         mount.extra.idmap = dice.maybe(16, |_| Idmapping::Unknown);
