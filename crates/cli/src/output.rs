@@ -70,7 +70,15 @@ pub fn write_json(out: &mut dyn Write, document: &impl Serialize) -> io::Result<
         #[serde(flatten)]
         document: T,
     }
-    serde_json::to_writer_pretty(&mut *out, &Versioned { version: JSON_VERSION, document })?;
+    let json = serde_json::to_string_pretty(&Versioned { version: JSON_VERSION, document })?;
+    // JSON allows these as they are, but a terminal acts on them.
+    let is_unsafe = |c| matches!(c, '\u{7f}'..='\u{9f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    for part in json.split_inclusive(is_unsafe) {
+        match part.char_indices().next_back() {
+            Some((at, last)) if is_unsafe(last) => write!(out, "{}\\u{:04x}", &part[..at], u32::from(last))?,
+            _ => out.write_all(part.as_bytes())?,
+        }
+    }
     writeln!(out)
 }
 

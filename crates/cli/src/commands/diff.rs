@@ -47,7 +47,7 @@ impl Args {
         let diff = examine::diff(&self.before, &self.after, &self.how.options())?;
         let same = diff.changes.is_empty();
         if self.json {
-            source::print_json(&Document { same, diff: &diff })?;
+            output::print_json(&Document { same, diff: &diff })?;
         } else {
             output::print(|out| diff.changes.iter().try_for_each(|change| write_change(out, change)))?;
             source::tell(&diff.notes);

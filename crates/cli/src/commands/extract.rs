@@ -6,7 +6,7 @@ use mountsnap_core::Text;
 use mountsnap_core::examine::{Files, Source};
 
 use super::source::{self, SourceArgs};
-use crate::output::{Outcome, count, say};
+use crate::output::{self, Outcome, count, say};
 use crate::values::{self, bytes};
 
 /// Copy saved files out, by their path inside the container
@@ -35,7 +35,7 @@ impl Args {
     pub fn run(self) -> Outcome {
         let extracted = Files::open(&self.source, &self.how.options())?.extract(&self.path, &self.directory)?;
         if self.json {
-            source::print_json(&extracted)?;
+            output::print_json(&extracted)?;
         } else {
             source::tell(&extracted.notes);
             say(format_args!(

@@ -7,7 +7,7 @@ use mountsnap_core::examine::{FileInfo, FileKind, Files, Metadata, Note, Source}
 use serde::Serialize;
 
 use super::source::{self, SourceArgs};
-use crate::output::{Failure, Outcome};
+use crate::output::{self, Failure, Outcome};
 use crate::values::{self, bytes};
 
 /// List saved files, by their path inside the container
@@ -54,7 +54,7 @@ impl Args {
             Ok::<_, Failure>(())
         })?;
         if self.json {
-            source::print_json(&Document { files, notes })?;
+            output::print_json(&Document { files, notes })?;
         } else {
             out.flush()?;
             source::tell(&notes);

@@ -1,12 +1,9 @@
 //! What the commands that examine a SOURCE have in common.
 
-use std::io::{self, Write};
-
 use mountsnap_core::examine::{Note, Options, Source};
 use mountsnap_core::{NamespaceRef, Text};
-use serde::Serialize;
 
-use crate::output::{self, say};
+use crate::output::say;
 use crate::values::{self, LimitArgs, bytes};
 
 /// Beyond these, notes and their paths are only counted.
@@ -66,21 +63,4 @@ pub fn tell(notes: &[Note]) {
     if unshown > 0 {
         say(format_args!("mountsnap: note: {unshown} more like these"));
     }
-}
-
-/// Also escapes the characters that JSON allows and that a terminal would obey.
-pub fn write_json(out: &mut dyn Write, document: &impl Serialize) -> io::Result<()> {
-    let mut json = Vec::new();
-    output::write_json(&mut json, document)?;
-    let is_unsafe = |c| matches!(c, '\u{7f}'..='\u{9f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    String::from_utf8_lossy(&json).split_inclusive(is_unsafe).try_for_each(|part| {
-        match part.char_indices().next_back() {
-            Some((at, last)) if is_unsafe(last) => write!(out, "{}\\u{:04x}", &part[..at], u32::from(last)),
-            _ => out.write_all(part.as_bytes()),
-        }
-    })
-}
-
-pub fn print_json(document: &impl Serialize) -> io::Result<()> {
-    output::print(|out| write_json(out, document))
 }

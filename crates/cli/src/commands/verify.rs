@@ -45,7 +45,7 @@ impl Args {
         let found = examine::verify(&self.image, &self.limits.limits());
         let whole = found.problems.is_empty();
         if self.json {
-            source::print_json(&Document { whole, found: &found })?;
+            output::print_json(&Document { whole, found: &found })?;
             return Ok((!whole).into());
         }
         found.problems.iter().for_each(|problem| say(format_args!("mountsnap: {problem}")));

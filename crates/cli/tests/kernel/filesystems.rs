@@ -17,7 +17,7 @@ pub const TESTS: &[Test] = crate::tests![
 ];
 
 fn need_filesystems(types: &[&str]) {
-    for name in types.iter().filter(|name| run(&format!("grep -qw {name} /proc/filesystems")).status != 0) {
+    if let Some(name) = types.iter().find(|name| run(&format!("grep -qw {name} /proc/filesystems")).status != 0) {
         skip(&format!("this kernel has no {name}"));
     }
 }

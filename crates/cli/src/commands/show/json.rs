@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 
 use super::columns::Column;
 use super::rows::{DEEPEST_INDENT, Row};
-use crate::commands::source;
+use crate::output;
 
 #[derive(Serialize)]
 struct Document<'a> {
@@ -35,5 +35,5 @@ pub fn write(out: &mut dyn Write, columns: &[&Column], rows: &[Row]) -> io::Resu
         text.extend(next.map(|_| b','));
     }
     text.extend(b"\n  ]");
-    source::write_json(out, &Document { filesystems: serde_json::from_slice(&text)? })
+    output::write_json(out, &Document { filesystems: serde_json::from_slice(&text)? })
 }
