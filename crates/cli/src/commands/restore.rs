@@ -9,6 +9,7 @@ use mountsnap_core::{
     Allow, Code, Destination, Engine, ErrorKind, IdRange, NamespaceKind, NamespaceRef, Report, RestoreOptions, Text,
     preview_restore, restore,
 };
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::shared::Shared;
 use crate::output::{self, Failure, Outcome};
@@ -167,7 +168,9 @@ impl Args {
         }
         tell(&restored.report);
         if let Some(pid) = restored.pid.filter(|_| self.pidfile.is_none()) {
-            output::print(|out| writeln!(out, "{pid}"))?;
+            // Without its id, nobody could find the process to end it.
+            let end_it = |_: &std::io::Error| _ = Pid::from_raw(pid as i32).map(|pid| kill_process(pid, Signal::KILL));
+            output::print(|out| writeln!(out, "{pid}")).inspect_err(end_it)?;
         }
         Ok(0)
     }

@@ -21,6 +21,7 @@ pub const TESTS: &[Test] = crate::tests![
     what_the_bundle_protects_stays_protected,
     a_node_agent_works_from_its_own_container,
     a_bad_bundle_is_explained,
+    a_pid_that_cannot_be_printed_leaves_no_process,
 ];
 
 fn dump(process: &Sandbox, flags: &str) {
@@ -240,4 +241,12 @@ fn a_bad_bundle_is_explained() {
         says("mountsnap restore -D image --bundle . -d", 1, &["./config.json", why]);
     }
     sh("test ! -e bad");
+}
+
+fn a_pid_that_cannot_be_printed_leaves_no_process() {
+    let process = Sandbox::start("");
+    process.dump("");
+    process.stop();
+    says(&format!("mountsnap restore -D image {RESTORE} -d > /dev/full"), 1, &["No space left"]);
+    wait_until("the idle process has ended", || processes().is_empty());
 }
