@@ -15,7 +15,7 @@ use super::step::{Name, Place, Step};
 use super::ties::{Anchor, Master, Ties};
 use super::{Assembly, Draft};
 use crate::kernel::classic::Propagation;
-use crate::model::{Idmapping, Mount, MountFlags, MountId, Namespace};
+use crate::model::{Idmapping, Mount, MountFlags, MountId, Namespace, SuperFlags};
 use crate::text::Text;
 
 #[derive(Default)]
@@ -117,7 +117,11 @@ impl<'a> Draft<'a> {
     }
 
     fn v2_settle(&mut self, mount: &'a Mount, name: Name, flags: MountFlags) {
-        self.steps.push(Step::Flags { name, flags });
+        // A new, writable file system is mounted with just this flag, and its binds inherit that.
+        let is_writable = !self.tree.superblock(mount).flags.contains(SuperFlags::READ_ONLY);
+        if !(flags == MountFlags::RELATIME && is_writable && self.origins.is_made(mount)) {
+            self.steps.push(Step::Flags { name, flags });
+        }
         self.cut_host_tie(mount, name);
         if let Some(Ties::Alone { master, .. }) = self.groups.of.get(&mount.id).cloned() {
             self.enslave(name, &master);

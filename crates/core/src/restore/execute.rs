@@ -219,7 +219,7 @@ impl<'a> Executor<'a> {
 
     /// The root of a mount that is held or parked.
     pub fn get(&self, name: Name) -> io::Result<Rc<OwnedFd>> {
-        self.held.get(&name).map_or_else(|| self.yard()?.find(name).map(Rc::new), |(mount, _)| Ok(mount.clone()))
+        self.held.get(&name).map_or_else(|| self.yard()?.find(name), |(mount, _)| Ok(mount.clone()))
     }
 
     /// The same, from inside its namespace.

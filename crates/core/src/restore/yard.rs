@@ -1,6 +1,8 @@
 //! The scratch tmpfs where sources and anchors wait, and the two ways of moving mounts in and out of it.
 
+use std::cell::Cell;
 use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
 
 use rustix::io;
 
@@ -18,11 +20,13 @@ pub struct Yard<'a> {
     proc: &'a Proc,
     engine: Engine,
     top: OwnedFd,
+    /// One source often serves many steps in a row.
+    last_found: Cell<Option<(Name, Rc<OwnedFd>)>>,
 }
 
 impl<'a> Yard<'a> {
     pub fn detached(proc: &'a Proc) -> Result<Self> {
-        Ok(Self { proc, engine: Engine::V2, top: mount::scratch()? })
+        Ok(Self { proc, engine: Engine::V2, top: mount::scratch()?, last_found: Cell::default() })
     }
 
     /// Call it in a new copy of the host's namespace. The rest of that keeps its ties, for binds of it to inherit.
@@ -30,7 +34,7 @@ impl<'a> Yard<'a> {
         let build = || {
             classic::propagate(proc, file::open_path("/proc".as_ref())?, Propagation::Slave, true)?;
             classic::scratch(proc, file::open_path(SITE.as_ref())?)?;
-            let yard = Self { proc, engine, top: file::open_path(SITE.as_ref())? };
+            let yard = Self { proc, engine, top: file::open_path(SITE.as_ref())?, last_found: Cell::default() };
             // A recursive bind of the host's root must not take it along.
             classic::propagate(proc, &yard.top, Propagation::Unbindable, false)?;
             if engine == Engine::V1 {
@@ -61,8 +65,13 @@ impl<'a> Yard<'a> {
         file::make(&self.top, name.to_string().as_bytes(), directory)
     }
 
-    pub fn find(&self, name: Name) -> io::Result<OwnedFd> {
-        file::walk(&self.top, name.to_string().as_bytes())
+    pub fn find(&self, name: Name) -> io::Result<Rc<OwnedFd>> {
+        let found = match self.last_found.take().filter(|(last, _)| *last == name) {
+            Some((_, found)) => found,
+            None => file::walk(&self.top, name.to_string().as_bytes())?.into(),
+        };
+        self.last_found.set(Some((name, found.clone())));
+        Ok(found)
     }
 
     pub fn park(&self, name: Name, mount: &OwnedFd) -> io::Result<()> {
