@@ -1,7 +1,7 @@
 //! Our framing, decoder and encoders, against zlib-rs and zstd. The first byte chooses what the rest is.
 #![no_main]
 
-// The deflate code is private to its crate, and stands alone.
+// The deflate code is private to its crate, and needs only these two modules.
 #[allow(unused)]
 #[path = "../../crates/archive/src/buffer.rs"]
 mod buffer;
@@ -9,6 +9,11 @@ mod buffer;
 #[path = "../../crates/archive/src/deflate/mod.rs"]
 mod deflate;
 mod support;
+mod sys {
+    pub fn with_bit_instructions<T>(work: impl FnOnce() -> T) -> T {
+        work()
+    }
+}
 
 use std::io::Read;
 
