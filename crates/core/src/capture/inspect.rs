@@ -176,8 +176,11 @@ fn observe_superblock(
     }
     if namespace.owner.is_some() {
         let can_open = matches!(file::kind(handle)?, FileType::Directory | FileType::RegularFile);
-        let opened = can_open.then(|| proc.reopen(handle, OFlags::RDONLY | OFlags::NONBLOCK).ok()).flatten();
-        observed.administered = opened.map(file::administers).or((row.method == Method::Content).then_some(true));
+        let administered = match can_open.then(|| proc.reopen(handle, OFlags::RDONLY | OFlags::NONBLOCK)) {
+            None | Some(Err(rustix::io::Errno::ACCESS | rustix::io::Errno::PERM)) => None,
+            Some(opened) => Some(file::administers(opened?)?),
+        };
+        observed.administered = administered.or((row.method == Method::Content).then_some(true));
     }
     match row.method {
         _ if &*mount.root != b"/" => {}

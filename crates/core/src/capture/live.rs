@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::OFlags;
 
-use super::tasks::{Members, Thread};
+use super::tasks::{Members, Thread, unless_gone};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::filesystems;
 use crate::host::NamespaceRef;
@@ -120,9 +120,10 @@ impl Live {
             let ids = (users.add(proc, owner.as_ref())?, users.add(proc, task_user.as_ref())?);
             opened.push((resident, ids, Entrance { mounts, owner, root: None }));
         }
-        let own = own_namespaces(proc, host, members);
+        let own = own_namespaces(proc, host, members)?;
         let cgroups = own.get(&ViewKind::Cgroup).map(|thread| proc.namespace(&thread.path(), "cgroup")).transpose()?;
-        let pid_namespace = own.get(&ViewKind::Pid).and_then(|thread| proc.namespace_id(&thread.path(), "pid").ok());
+        let pid_namespace =
+            own.get(&ViewKind::Pid).map_or(Ok(None), |thread| namespace_of(proc, &thread.path(), ViewKind::Pid))?;
         let snapshot = Snapshot {
             users: std::mem::take(&mut users.listed),
             own: own.into_keys().collect(),
@@ -210,17 +211,26 @@ impl Live {
     }
 }
 
+/// `None` if the task has ended or is hidden, or the kernel has no such namespaces.
+fn namespace_of(proc: &Proc, task: &str, kind: ViewKind) -> Result<Option<u32>> {
+    unless_gone(proc.namespace_id(task, kind.name()).map_err(Into::into))
+        .cannot(|| format!("read /proc/{task}/ns/{}", kind.name()))
+}
+
 /// For each kind of which the tree has its own namespace, the first thread in one.
-fn own_namespaces(proc: &Proc, host: &Host, members: &Members) -> BTreeMap<ViewKind, Thread> {
-    let first_in_own = |kind: ViewKind| {
-        let of_host = proc.namespace_id(&host.task, kind.name()).ok()?;
+fn own_namespaces(proc: &Proc, host: &Host, members: &Members) -> Result<BTreeMap<ViewKind, Thread>> {
+    let mut own = BTreeMap::new();
+    for kind in ViewKind::ALL {
+        let Some(of_host) = namespace_of(proc, &host.task, kind)? else { continue };
         let leaders = members.tree.iter().filter(|thread| thread.tid == thread.pid);
-        let mut threads = members.residents.iter().take(1).chain(leaders);
-        threads
-            .find(|thread| proc.namespace_id(&thread.path(), kind.name()).is_ok_and(|id| id != of_host))
-            .map(|thread| (kind, *thread))
-    };
-    ViewKind::ALL.into_iter().filter_map(first_in_own).collect()
+        for thread in members.residents.iter().take(1).chain(leaders) {
+            if namespace_of(proc, &thread.path(), kind)?.is_some_and(|id| id != of_host) {
+                own.insert(kind, *thread);
+                break;
+            }
+        }
+    }
+    Ok(own)
 }
 
 #[derive(Default)]

@@ -51,7 +51,7 @@ pub struct Scanner<'a> {
 }
 
 /// A missing process has exited, and a hidden one is somebody else's.
-fn unless_gone<T>(outcome: std::io::Result<T>) -> std::io::Result<Option<T>> {
+pub fn unless_gone<T>(outcome: std::io::Result<T>) -> std::io::Result<Option<T>> {
     match outcome {
         Err(error)
             if matches!(

@@ -8,7 +8,7 @@ use super::store::Reader;
 use super::wire::{self, MountRecord};
 use super::{bounds, damaged, names, records};
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits::within;
+use crate::limits::{Limits, within};
 use crate::model::{Device, Extra, MountId, Namespace, PeerGroup, Snapshot, Superblock, UserNamespace, ViewKind};
 use crate::text::Text;
 
@@ -84,7 +84,8 @@ pub(super) fn encode(snapshot: &Snapshot, sources: BTreeMap<MountId, Text>, file
     blank.replacen(BLANK_CHECKSUM, &format!("{:08x}", crc32fast::hash(blank.as_bytes())), 1).into_bytes()
 }
 
-pub(super) fn decode(bytes: &[u8]) -> Result<Manifest> {
+pub(super) fn decode(bytes: &[u8], limits: &Limits) -> Result<Manifest> {
+    bounds::check_json(bytes, limits)?;
     let malformed = |error: &dyn std::fmt::Display| damaged(NAME, Text::from(error.to_string()));
     let text = str::from_utf8(bytes).map_err(|error| malformed(&error))?;
     // A later format may have other fields and another checksum, so its number is looked at first.
@@ -109,9 +110,7 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Manifest> {
 }
 
 pub(super) fn read(reader: &mut Reader) -> Result<(Snapshot, BTreeMap<Text, FileSum>)> {
-    let text = reader.read(NAME)?;
-    bounds::check_json(&text, reader.limits)?;
-    let mut manifest = decode(&text)?;
+    let mut manifest = decode(&reader.read(NAME)?, reader.limits)?;
     within("namespaces", manifest.namespaces.len() as u64, reader.limits.namespaces)?;
     let files: BTreeMap<_, _> = manifest.files.into_iter().map(|file| (file.name.clone(), file)).collect();
     let mut mounts = Vec::new();

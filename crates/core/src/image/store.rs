@@ -141,7 +141,7 @@ impl Store {
 
     /// What the manifest says each file must be, whatever state the mount records are in.
     pub fn listed_files(&self, limits: &Limits) -> Result<BTreeMap<Text, FileSum>> {
-        let manifest = manifest::decode(&self.reader(limits).read(names::MANIFEST.as_bytes())?)?;
+        let manifest = manifest::decode(&self.reader(limits).read(names::MANIFEST.as_bytes())?, limits)?;
         Ok(manifest.files.into_iter().map(|file| (file.name.clone(), file)).collect())
     }
 

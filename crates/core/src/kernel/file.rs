@@ -171,10 +171,14 @@ pub fn access(fd: impl AsFd) -> io::Result<(u32, u32, u32)> {
 /// Whether this process has privilege over the superblock of an open file.
 ///
 /// No call asks that, but thawing checks it first. Use this only on file systems that cannot be frozen.
-pub fn administers(file: impl AsFd) -> bool {
+pub fn administers(file: impl AsFd) -> io::Result<bool> {
     const FITHAW: rustix::ioctl::Opcode = rustix::ioctl::opcode::read_write::<i32>(b'X', 120);
     // SAFETY: FITHAW ignores its argument.
-    unsafe { rustix::ioctl::ioctl(file, rustix::ioctl::NoArg::<FITHAW>::new()) != Err(Errno::PERM) }
+    match unsafe { rustix::ioctl::ioctl(file, rustix::ioctl::NoArg::<FITHAW>::new()) } {
+        Err(Errno::PERM) => Ok(false),
+        Ok(()) | Err(Errno::INVAL | Errno::ACCESS | Errno::NOTTY | Errno::NOTSUP) => Ok(true),
+        Err(errno) => Err(errno),
+    }
 }
 
 /// An anonymous file with this content, open at its start.
