@@ -1,9 +1,11 @@
 //! Which user namespace the tree is restored into, and what its ids become.
 
+use std::collections::HashMap;
+
 use super::Survey;
 use crate::error::{Error, ErrorKind, Result};
 use crate::filesystems::{self, Method};
-use crate::model::{IdMap, IdMaps, IdRange, Snapshot, Superblock, UserId, UserNamespace};
+use crate::model::{IdMap, IdMaps, IdRange, Mount, Snapshot, Superblock, Supply, UserId, UserNamespace};
 use crate::report::{Code, Finding, Report};
 use crate::restore::{Allow, RestoreOptions};
 
@@ -36,6 +38,9 @@ impl Identity {
             Some(maps) => (Some(maps.uids.clone()), Some(maps.gids.clone())),
             None => (asked(&options.map_users), asked(&options.map_groups)),
         };
+        if snapshot.written_by_criu && snapshot.tree_user().is_some() {
+            presume_locks(snapshot, report);
+        }
         let recorded = snapshot.tree_user().map(|user| (user.id, user.maps.clone()));
         let (top, old) = match (&recorded, uids.clone().or(gids.clone()), survey.unprivileged) {
             (Some(recorded), ..) => recorded.clone(),
@@ -94,6 +99,22 @@ impl Identity {
         let maps = self.ids_inside(snapshot, owner?)?;
         Some((maps.uids.outside(maps.uids.first_inside()?)?, maps.gids.outside(maps.gids.first_inside()?)?))
     }
+}
+
+/// What CRIU found mounted on an external came along with it from the host, so it was locked, and may be a mask.
+fn presume_locks(snapshot: &mut Snapshot, report: &mut Report) {
+    let is_external =
+        |mount: &&Mount| matches!(mount.extra.supply, Some(Supply::Declared { .. } | Supply::Found { .. }));
+    let externals: HashMap<_, _> =
+        snapshot.mounts.iter().filter(is_external).map(|mount| (mount.id, mount.mountpoint.clone())).collect();
+    for mount in &mut snapshot.mounts {
+        let is_inside_external = externals.get(&mount.parent).is_some_and(|top| *top != mount.mountpoint);
+        if is_inside_external && matches!(mount.extra.supply, Some(Supply::Found { host_path: Some(_), .. })) {
+            mount.extra.locked = true;
+        }
+    }
+    let message = "CRIU does not record which mounts were locked, so only the host's submounts of externals are";
+    report.differences.push(Finding::new(Code::LocksUnknown, message));
 }
 
 /// Gives a tree that had no user namespace one with these maps.

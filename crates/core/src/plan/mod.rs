@@ -150,11 +150,6 @@ impl<'a> Draft<'a> {
         self.problems.extend(more);
         self.find_flags();
         self.find_ties();
-        if self.tree.snapshot.written_by_criu && self.identity.top.is_some() {
-            self.report
-                .differences
-                .push(Finding::new(Code::LocksUnknown, "CRIU does not record which mounts were locked, so none is"));
-        }
         self.refill_volumes();
         let assembly = if self.engine == Engine::V1 { self.plan_v1() } else { self.plan_v2() };
         self.finish_sources();
