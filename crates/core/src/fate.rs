@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::filesystems::{self, Method};
-use crate::model::{self, Fates, Mount, MountId, Supply, Tree};
+use crate::model::{self, Mount, MountId, Suppliers, Supply, Tree};
 use crate::text::Text;
 
 /// How a mount comes back on restore.
@@ -52,9 +52,9 @@ pub struct MountFate {
 
 impl Fate {
     /// The fate of a mount that does not block the dump, and its key.
-    pub(crate) fn of<'a>(mount: &'a Mount, tree: &Tree<'a>, fates: &Fates<'a>) -> (Self, Option<&'a Text>) {
-        let supplier = match fates.of(mount) {
-            model::Fate::BoundFrom(supplier, _) => supplier,
+    pub(crate) fn of<'a>(mount: &'a Mount, tree: &Tree<'a>, suppliers: &Suppliers<'a>) -> (Self, Option<&'a Text>) {
+        let supplier = match suppliers.of(mount) {
+            model::Provenance::BoundFrom(supplier, _) => supplier,
             _ => mount,
         };
         let superblock = tree.superblock(mount);
@@ -79,9 +79,9 @@ impl fmt::Display for Fate {
 
 impl MountFate {
     pub(crate) fn list(tree: &Tree, blocked: &HashSet<MountId>) -> Vec<Self> {
-        let fates = Fates::new(tree.snapshot);
+        let suppliers = Suppliers::new(tree.snapshot);
         let describe = |mount| {
-            let (fate, key) = Fate::of(mount, tree, &fates);
+            let (fate, key) = Fate::of(mount, tree, &suppliers);
             let (fate, fstype) =
                 (if blocked.contains(&mount.id) { Fate::Blocked } else { fate }, tree.superblock(mount).fstype.clone());
             Self {

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::image::Image;
 use crate::kernel::procfs::Proc;
 use crate::kernel::{file, mountinfo};
-use crate::model::{Fates, Mount, MountFlags, Snapshot, Supply, Tree, ViewKind, path};
+use crate::model::{Mount, MountFlags, Snapshot, Suppliers, Supply, Tree, ViewKind, path};
 use crate::report::{Code, Finding, Report};
 use crate::restore::{NamespaceKind, RestoreOptions};
 use crate::text::Text;
@@ -139,7 +139,7 @@ fn restrict(
         Some(grant) => Some(grant.is_some_and(|grant| grant.is_read_only)),
         None => is_root(mount).then_some(root_is_read_only),
     };
-    let sealed = Fates::among(snapshot.mounts.iter().filter(|mount| is_read_only(mount) == Some(true)));
+    let sealed = Suppliers::among(snapshot.mounts.iter().filter(|mount| is_read_only(mount) == Some(true)));
     let verdict = |mount| is_read_only(mount).unwrap_or_else(|| sealed.nearest(mount).is_some());
     let verdicts: Vec<_> = snapshot.mounts.iter().map(verdict).collect();
     let mut left_out = Vec::new();

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use crate::error::{Error, ErrorKind};
 use crate::filesystems::{self, Method};
 use crate::host::HostMounts;
-use crate::model::{Device, Fate, Fates, FoundKeys, Idmapping, Mount, MountId, Snapshot, Supply, Tree};
+use crate::model::{Device, FoundKeys, Idmapping, Mount, MountId, Provenance, Snapshot, Suppliers, Supply, Tree};
 use crate::report::{Code, Finding, Report};
 use crate::text::Text;
 
@@ -79,8 +79,8 @@ pub fn apply_requests(full: &Tree, host: &HostMounts, requests: &Requests, repor
 
 /// The mounts that restore would have to make.
 pub fn made(snapshot: &Snapshot) -> Vec<&Mount> {
-    let fates = Fates::new(snapshot);
-    snapshot.mounts.iter().filter(|mount| matches!(fates.of(mount), Fate::Made)).collect()
+    let suppliers = Suppliers::new(snapshot);
+    snapshot.mounts.iter().filter(|mount| matches!(suppliers.of(mount), Provenance::Made)).collect()
 }
 
 /// Marks as externals the mounts whose superblock the host has too.
@@ -166,11 +166,11 @@ const UNKNOWN_IDMAP: &str = "it is idmapped, and this kernel cannot report the m
 
 /// Says what restore will not be able to bring back.
 pub fn foresee_differences(kept: &Snapshot, requests: &Requests, report: &mut Report) {
-    let (fates, mut told) = (Fates::new(kept), HashSet::new());
+    let (suppliers, mut told) = (Suppliers::new(kept), HashSet::new());
     let with_members: HashSet<_> = kept.mounts.iter().filter_map(|mount| mount.shared).collect();
     for mount in &kept.mounts {
-        let fate = fates.of(mount);
-        if matches!(fate, Fate::Made) {
+        let provenance = suppliers.of(mount);
+        if matches!(provenance, Provenance::Made) {
             let outside = |group: &_| !with_members.contains(group) || kept.host_groups.contains(group);
             // The host's sysfs and cgroup mounts keep their ties by being bound from the host's.
             if mount.master.as_ref().is_some_and(outside) && !kept.superblock(mount).on_host {
@@ -187,7 +187,7 @@ pub fn foresee_differences(kept: &Snapshot, requests: &Requests, report: &mut Re
                 format!("{UNKNOWN_IDMAP}; supply a source that is mapped already"),
             ));
         }
-        let is_external = matches!(fate, Fate::Supplied(Supply::Declared { .. } | Supply::Found { .. }));
+        let is_external = matches!(provenance, Provenance::Supplied(Supply::Declared { .. } | Supply::Found { .. }));
         let is_tmpfs = filesystems::method(&kept.superblock(mount).fstype) == Some(Method::Content);
         if is_external && is_tmpfs && !requests.volumes.contains(&mount.id) && told.insert((mount.device, &mount.root))
         {

@@ -37,7 +37,7 @@ use crate::host::HostMounts;
 use crate::image::Writer;
 use crate::kernel::process;
 use crate::kernel::procfs::Proc;
-use crate::model::{Fate, Fates, Snapshot, Supply, Tree};
+use crate::model::{Provenance, Snapshot, Suppliers, Supply, Tree};
 use crate::plugin::{Session, Stage};
 use crate::report::Report;
 use crate::worker::{self, Link};
@@ -180,8 +180,9 @@ fn offer_to_plugins(options: &DumpOptions, writer: &mut Writer, kept: &mut Snaps
 
 /// Restore refills a volume through the source that is supplied for its key, so it must have one.
 fn check_volumes(kept: &Snapshot, requests: &Requests) -> Result<()> {
-    let fates = Fates::new(kept);
-    let has_key = |mount| matches!(fates.of(mount), Fate::Supplied(Supply::Declared { .. } | Supply::Found { .. }));
+    let suppliers = Suppliers::new(kept);
+    let has_key =
+        |mount| matches!(suppliers.of(mount), Provenance::Supplied(Supply::Declared { .. } | Supply::Found { .. }));
     Error::all(kept.mounts.iter().filter(|mount| requests.volumes.contains(&mount.id) && !has_key(mount)).map(
         |mount| {
             Error::new(ErrorKind::Argument, format!("cannot save {mount} as a volume"))

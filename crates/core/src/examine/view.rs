@@ -8,13 +8,13 @@ use super::source::Opened;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fate::Fate;
 use crate::image::Image;
-use crate::model::{Device, Fates, Ghost, Mount, MountId, Tree, path};
+use crate::model::{Device, Ghost, Mount, MountId, Suppliers, Tree, path};
 use crate::text::Text;
 
 pub struct View<'a> {
     pub opened: &'a Opened,
     pub tree: Tree<'a>,
-    fates: Fates<'a>,
+    suppliers: Suppliers<'a>,
     covered: HashSet<MountId>,
     /// The archive of each saved volume, by what the volume shows.
     volumes: HashMap<(Device, &'a [u8]), &'a Text>,
@@ -34,7 +34,7 @@ impl<'a> View<'a> {
             snapshot.namespaces.iter().flat_map(|each| tree.covered_among(tree.root(each), |_| true)).collect();
         let volume = |mount: &'a Mount| Some(((mount.device, &*mount.root), mount.extra.volume.as_ref()?));
         let volumes = snapshot.mounts.iter().filter(|mount| !mount.deleted).filter_map(volume).collect();
-        Ok(Self { opened, tree, fates: Fates::new(snapshot), covered, volumes })
+        Ok(Self { opened, tree, suppliers: Suppliers::new(snapshot), covered, volumes })
     }
 
     pub fn image(&self) -> Result<&'a Image> {
@@ -49,7 +49,7 @@ impl<'a> View<'a> {
     pub fn fate(&self, mount: &'a Mount) -> (Fate, Option<&'a Text>) {
         match self.opened.blocked.contains(&mount.id) {
             true => (Fate::Blocked, None),
-            false => Fate::of(mount, &self.tree, &self.fates),
+            false => Fate::of(mount, &self.tree, &self.suppliers),
         }
     }
 
@@ -71,7 +71,7 @@ impl<'a> View<'a> {
             return held(mount.extra.volume.as_ref(), b"");
         }
         let superblock = self.tree.superblock(mount);
-        match (Fate::of(mount, &self.tree, &self.fates).0, mount.deleted) {
+        match (Fate::of(mount, &self.tree, &self.suppliers).0, mount.deleted) {
             (Fate::Content | Fate::Fresh, false) => held(superblock.archive.as_ref(), &mount.root),
             (Fate::Content, true) => {
                 let index = mount.extra.ghost?;

@@ -10,8 +10,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::filesystems::{self, CRIU_AUTO, Method};
 use crate::limits::within;
 use crate::model::{
-    Device, Fate, Fates, FoundKeys, Ghost, Mount, Namespace, NamespaceId, Snapshot, SuperFlags, Superblock, Supply,
-    UserId, UserNamespace, ViewKind, options,
+    Device, FoundKeys, Ghost, Mount, Namespace, NamespaceId, Provenance, Snapshot, SuperFlags, Superblock, Suppliers,
+    Supply, UserId, UserNamespace, ViewKind, options,
 };
 use crate::text::{Text, unescape_octal};
 
@@ -164,8 +164,8 @@ fn add_mount(snapshot: &mut Snapshot, mut mount: Mount, record: &MountRecord, us
 
 /// Finds the archives, and makes an external of each mount that the image cannot make.
 fn settle_the_rest(store: &Store, snapshot: &mut Snapshot) {
-    let fates = Fates::new(snapshot);
-    let is_made: Vec<_> = snapshot.mounts.iter().map(|mount| matches!(fates.of(mount), Fate::Made)).collect();
+    let suppliers = Suppliers::new(snapshot);
+    let is_made: Vec<_> = snapshot.mounts.iter().map(|mount| matches!(suppliers.of(mount), Provenance::Made)).collect();
     let mut archives: HashMap<Device, Text> = HashMap::new();
     for (mount, _) in snapshot.mounts.iter().zip(&is_made).filter(|(_, made)| **made) {
         if !matches!(&*snapshot.superblock(mount).fstype, b"tmpfs" | b"ramfs" | b"devtmpfs") {

@@ -1,11 +1,11 @@
 //! Plain data: namespaces, mounts, superblocks and peer groups. No system calls.
 
 pub mod compare;
-mod fate;
 mod flags;
 mod idmap;
 pub mod options;
 pub mod path;
+mod provenance;
 mod tree;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,9 +14,9 @@ use std::num::NonZeroU32;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::fate::{Fate, Fates, FoundKeys};
 pub use self::flags::{MountFlags, SuperFlags};
 pub use self::idmap::{IdMap, IdMaps, IdRange};
+pub use self::provenance::{FoundKeys, Provenance, Suppliers};
 pub use self::tree::Tree;
 use crate::text::Text;
 

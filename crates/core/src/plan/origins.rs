@@ -6,7 +6,7 @@ use super::survey::Supplied;
 use super::{Draft, Engine, recipes};
 use crate::error::{Error, ErrorKind, Result};
 use crate::filesystems::{self, Method};
-use crate::model::{Device, Fate, Fates, Ghost, Mount, MountId, Supply, ViewKind, path};
+use crate::model::{Device, Ghost, Mount, MountId, Provenance, Suppliers, Supply, ViewKind, path};
 use crate::report::{Code, Finding};
 use crate::text::Text;
 
@@ -88,16 +88,16 @@ impl<'a> Origins<'a> {
 impl<'a> Draft<'a> {
     pub(super) fn find_origins(&mut self) {
         let (tree, survey) = (self.tree, self.survey);
-        let fates = Fates::new(tree.snapshot);
+        let suppliers = Suppliers::new(tree.snapshot);
         let has_own_source = |mount: &&Mount| matches!(&mount.extra.supply, Some(Supply::Found { key, .. }) if survey.by_key.contains_key(key));
-        let found = Fates::among(tree.snapshot.mounts.iter().filter(has_own_source));
+        let found = Suppliers::among(tree.snapshot.mounts.iter().filter(has_own_source));
         let (mut left_out, mut reported) = (HashSet::new(), HashSet::new());
         for mount in self.mounts() {
             if left_out.contains(&mount.parent) && tree.parent(mount).is_some() {
                 left_out.insert(mount.id);
                 self.warn(mount, Code::MountLeftOut, "is left out with the mount that it is on");
             } else if !self.origins.of.contains_key(&mount.id) {
-                match self.origin(mount, &fates, &found) {
+                match self.origin(mount, &suppliers, &found) {
                     Ok(Some((source, below))) => self.bind_from(mount, source, below),
                     Ok(None) => drop(left_out.insert(mount.id)),
                     // Every bind of one missing source has the same problem.
@@ -120,19 +120,24 @@ impl<'a> Draft<'a> {
     }
 
     /// The source of `mount` and the path below it, or `None` if it is left out.
-    fn origin(&mut self, mount: &'a Mount, fates: &Fates<'a>, found: &Fates<'a>) -> Result<Option<(usize, Text)>> {
+    fn origin(
+        &mut self,
+        mount: &'a Mount,
+        suppliers: &Suppliers<'a>,
+        found: &Suppliers<'a>,
+    ) -> Result<Option<(usize, Text)>> {
         if let Some(source) = self.source_for_key(mount, &mount.id_key())? {
             return Ok(Some((source, Text::default())));
         }
         let is_terminal = filesystems::is_terminal(self.tree, mount);
-        let (supplier, below) = match fates.of(mount) {
-            Fate::Supplied(Supply::Found { key, .. }) if !self.survey.by_key.contains_key(key) => {
+        let (supplier, below) = match suppliers.of(mount) {
+            Provenance::Supplied(Supply::Found { key, .. }) if !self.survey.by_key.contains_key(key) => {
                 found.nearest(mount).unwrap_or((mount, b""))
             }
-            Fate::Supplied(_) => (mount, &b""[..]),
-            Fate::BoundFrom(supplier, below) => (supplier, below),
-            Fate::Made if is_terminal => (mount, &b""[..]),
-            Fate::Made => return self.made_origin(mount),
+            Provenance::Supplied(_) => (mount, &b""[..]),
+            Provenance::BoundFrom(supplier, below) => (supplier, below),
+            Provenance::Made if is_terminal => (mount, &b""[..]),
+            Provenance::Made => return self.made_origin(mount),
         };
         if !below.is_empty() && !path::is_normal(&path::join(b"/", below)) {
             return Err(climbs_out(mount));

@@ -6,7 +6,7 @@ use super::{Device, Mount, Snapshot, Supply, path};
 use crate::text::Text;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Fate<'a> {
+pub enum Provenance<'a> {
     /// From outside the image.
     Supplied(&'a Supply),
     /// A bind of the root or a declared external, at this path below it.
@@ -16,9 +16,9 @@ pub enum Fate<'a> {
 }
 
 /// The root and the declared externals, by what they show.
-pub struct Fates<'a>(HashMap<(Device, &'a [u8]), &'a Mount>);
+pub struct Suppliers<'a>(HashMap<(Device, &'a [u8]), &'a Mount>);
 
-impl<'a> Fates<'a> {
+impl<'a> Suppliers<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
         let with = |wanted: fn(&Supply) -> bool| {
             snapshot.mounts.iter().filter(move |mount| mount.extra.supply.as_ref().is_some_and(wanted))
@@ -46,11 +46,11 @@ impl<'a> Fates<'a> {
         Self(by_root)
     }
 
-    pub fn of(&self, mount: &'a Mount) -> Fate<'a> {
+    pub fn of(&self, mount: &'a Mount) -> Provenance<'a> {
         match (&mount.extra.supply, self.nearest(mount)) {
-            (Some(supply), _) => Fate::Supplied(supply),
-            (None, Some((source, below))) => Fate::BoundFrom(source, below),
-            (None, None) => Fate::Made,
+            (Some(supply), _) => Provenance::Supplied(supply),
+            (None, Some((source, below))) => Provenance::BoundFrom(source, below),
+            (None, None) => Provenance::Made,
         }
     }
 
