@@ -36,16 +36,18 @@ pub enum Freeze {
 #[derive(Default)]
 pub struct Hold {
     /// The kernel lets its tracees go when it dies.
-    tracer: Option<(Child, Channel)>,
+    /// The channel closes first, which ends it even if this process has taken ids that may not kill it.
+    tracer: Option<(Channel, Child)>,
     thawer: Option<Guardian>,
 }
 
 impl Hold {
     /// Lets the tree run again, and fails if it has not been held all along.
     pub fn release(self) -> Result<()> {
-        if let Some((_tracer, channel)) = self.tracer {
+        if let Some((channel, _)) = &self.tracer {
             channel.send(&(), &[]).and_then(|()| channel.outcome::<()>()).cannot(|| "hold the tree still")?;
         }
+        drop(self.tracer);
         self.thawer.iter().try_for_each(Guardian::finish).cannot(|| "thaw the cgroup")
     }
 }
@@ -66,7 +68,7 @@ pub fn hold(proc: &Proc, mut scanner: Scanner, how: &Freeze, timeout: Duration) 
         channel.receive::<()>()?;
         channel.answer(Ok(((), Vec::new())))
     })?;
-    Ok((channel.outcome()?.0, Hold { tracer: Some((tracer, channel)), thawer }))
+    Ok((channel.outcome()?.0, Hold { tracer: Some((channel, tracer)), thawer }))
 }
 
 /// Threads may fork or change namespace until they stop, so this looks again until it finds none that is new.

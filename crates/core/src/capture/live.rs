@@ -115,8 +115,8 @@ impl Live {
         for resident in &members.residents {
             let mounts = proc.namespace(&resident.path(), "mnt")?;
             let owner = namespace::owner(proc, &mounts)?;
-            let task_user = Some(proc.namespace(&resident.path(), "user")?)
-                .filter(|user| namespace::id(user).ok() != proc.namespace_id("self", "user").ok());
+            let task_user = proc.namespace(&resident.path(), "user")?;
+            let task_user = (!namespace::is_own_user(proc, &task_user)?).then_some(task_user);
             let ids = (users.add(proc, owner.as_ref())?, users.add(proc, task_user.as_ref())?);
             opened.push((resident, ids, Entrance { mounts, owner, root: None }));
         }

@@ -49,7 +49,7 @@ pub fn enter_mounts(namespace: impl AsFd) -> Result<()> {
 
 /// Joins a user namespace with all capabilities, and with ids that it can name.
 pub fn enter_user(proc: &Proc, user: impl AsFd) -> Result<()> {
-    if Ok(id(&user)?) == proc.namespace_id("self", "user") {
+    if is_own_user(proc, &user)? {
         return Ok(());
     }
     let ours = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
@@ -109,8 +109,16 @@ pub fn owner(proc: &Proc, namespace: impl AsFd) -> Result<Option<OwnedFd>> {
     };
     // SAFETY: the descriptor is new, so nothing else owns it.
     let owner = unsafe { OwnedFd::from_raw_fd(owner as i32) };
-    let is_ours = proc.namespace_id("self", "user").ok().is_none_or(|ours| id(&owner).is_ok_and(|id| id == ours));
-    Ok((!is_ours).then_some(owner))
+    Ok((!is_own_user(proc, &owner)?).then_some(owner))
+}
+
+/// Whether this process is in that user namespace.
+pub fn is_own_user(proc: &Proc, user: impl AsFd) -> Result<bool> {
+    match proc.namespace_id("self", "user") {
+        // A kernel without user namespaces has no such link.
+        Err(Errno::NOENT) => Ok(true),
+        ours => Ok(ours.cannot(|| "identify our user namespace")? == id(user)?),
+    }
 }
 
 /// The number by which the kernel orders mount namespaces, where it tells.

@@ -33,8 +33,8 @@ impl Joined {
         for (kind, named) in &options.join {
             let view = match kind {
                 NamespaceKind::User => {
-                    joined.user = Some(named.open(proc, "user")?)
-                        .filter(|user| namespace::id(user).ok() != proc.namespace_id("self", "user").ok());
+                    let user = named.open(proc, "user")?;
+                    joined.user = (!namespace::is_own_user(proc, &user)?).then_some(user);
                     continue;
                 }
                 NamespaceKind::Pid => ViewKind::Pid,
