@@ -32,7 +32,10 @@ pub fn each_view<'a>(
                     channel.answer(Ok((Some(mount.id), vec![view])))
                 })
             };
-            channel.answer(peel().map(|()| (None::<MountId>, Vec::new())))
+            channel.answer(peel().map(|()| (None::<MountId>, Vec::new())))?;
+            // Leaving would unmount the views, and closing a file of an unmounted mount takes a global lock.
+            channel.await_end();
+            Ok(())
         })?;
         while let (Some(id), fds) = channel.outcome::<Option<MountId>>()? {
             let [view] = exactly(fds)?;
