@@ -1,5 +1,6 @@
 //! Where an archive is read from.
 
+use crate::codec::frame::{self, Frame};
 use crate::error::{Error, Result};
 use std::fs::File;
 use std::io;
@@ -26,6 +27,11 @@ impl<'a> Input<'a> {
     /// The `len` bytes at `offset`.
     pub fn range(file: &'a File, offset: u64, len: u64) -> Self {
         Self { file, offset, len }
+    }
+
+    /// Whether this crate compressed it, so that it lacks nothing that another tar might drop.
+    pub fn is_native(&self) -> bool {
+        self.peek(&mut [0; frame::MAX_PREFIX]).is_ok_and(|prefix| Frame::parse(prefix).is_some())
     }
 
     pub(crate) fn len(&self) -> u64 {

@@ -38,8 +38,21 @@ impl Bar {
         }
         let caught = monitor.signal.insert(Arc::new(AtomicUsize::new(0)));
         for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2] {
+            if signal == SIGHUP && is_ignored(signal) {
+                continue;
+            }
             signal_hook::flag::register_usize(signal, caught.clone(), signal as usize)?;
         }
         Ok(monitor)
+    }
+}
+
+/// As `nohup` leaves SIGHUP.
+#[allow(unsafe_code)]
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: zeroes are a valid action, and with no new one the call only reads.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
     }
 }

@@ -21,8 +21,21 @@ pub fn limits(limits: &Limits) -> archive::Limits {
     theirs.max_entries = limits.files;
     theirs.max_depth = limits.depth.try_into().unwrap_or(usize::MAX);
     theirs.max_header_bytes = limits.record_bytes;
+    // With the default, these come to the archiver's own.
+    theirs.max_deferred_bytes = limits.metadata_bytes.saturating_mul(8);
+    theirs.max_extents = (limits.metadata_bytes / 32).try_into().unwrap_or(usize::MAX);
     theirs
 }
+
+/// The archiver's name for each limit, and ours.
+const LIMIT_NAMES: [(&str, &str); 6] = [
+    ("max_bytes", "unpacked-bytes"),
+    ("max_entries", "files"),
+    ("max_depth", "depth"),
+    ("max_header_bytes", "record-bytes"),
+    ("max_deferred_bytes", "metadata-bytes"),
+    ("max_extents", "metadata-bytes"),
+];
 
 /// The patterns that were asked for, and those that the content of `superblock` needs.
 pub fn xattr_patterns(asked: &[Text], superblock: &Superblock) -> Vec<std::ffi::OsString> {
@@ -36,7 +49,11 @@ impl Cause for archive::Error {
             archive::ErrorKind::Damaged => (ErrorKind::Image, Some("use another copy of the image")),
             archive::ErrorKind::Unsafe => (ErrorKind::Image, None),
             archive::ErrorKind::Limit => {
-                (ErrorKind::Limit, Some("if you trust the image, raise the limit with --limit"))
+                let said = self.to_string();
+                let name =
+                    LIMIT_NAMES.iter().find(|(theirs, _)| said.contains(theirs)).map_or("NAME", |(_, ours)| ours);
+                let remedy = format!("if you trust the image, raise the limit with --limit {name}=N");
+                return Error::new(ErrorKind::Limit, what).cause(said).remedy(remedy);
             }
             archive::ErrorKind::UnmappedId => {
                 (ErrorKind::Argument, Some("map that id with --map-users or --map-groups"))
@@ -64,6 +81,7 @@ impl Report {
                 NoteKind::Changed => (Code::FileChanged, "files that changed or vanished while they were read"),
                 NoteKind::UnmappedId => (Code::IdUnmapped, "ids that the user namespace does not map"),
                 NoteKind::Covered => (Code::ContentLeftOut, "mountpoints whose content a locked mount hides"),
+                NoteKind::HolesFilled => (Code::ContentLeftOut, "sparse files whose holes were saved as zeros"),
                 _ => (Code::ContentLeftOut, "things that could not be kept"),
             };
             let (first, detail) = (Text::from(&*note.path), &note.detail);

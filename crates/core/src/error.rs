@@ -52,6 +52,8 @@ pub enum ErrorKind {
     Limit,
     /// The result would not be exact, and that was required.
     Inexact,
+    /// A signal ended the work, and it was undone.
+    Interrupted,
     /// The command to run is not in the restored tree.
     CommandNotFound,
     /// It is there, but cannot be executed.

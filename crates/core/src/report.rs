@@ -112,6 +112,8 @@ pub enum Code {
     PathTrusted,
     /// A notice: something was supplied that the image does not need.
     ArgumentUnused,
+    /// A notice: the hook could not note in CRIU's work directory that it has run.
+    HookUnrecorded,
     /// A notice: which engine was chosen, and why.
     Engine,
 }

@@ -97,7 +97,7 @@ pub(crate) fn run<T: Serialize + DeserializeOwned>(
     drop(child);
     channel.await_end();
     match stage {
-        Stage::Interrupted => Err(Error::new(ErrorKind::System, "interrupted; nothing was left behind")),
+        Stage::Interrupted => Err(Error::new(ErrorKind::Interrupted, "interrupted; nothing was left behind")),
         Stage::Committed => Err(trouble).cannot(|| "confirm the outcome: the work is either complete or undone"),
         Stage::Working | Stage::Running(_) => Err(trouble),
     }

@@ -2,7 +2,7 @@
 
 mod decode;
 mod encode;
-mod frame;
+pub(crate) mod frame;
 mod stream;
 
 pub(crate) use decode::{Decoder, Splitter};

@@ -12,7 +12,8 @@ use crate::values::{self, bytes};
 
 /// List saved files, by their path inside the container
 ///
-/// Owners are the container's ids, and times are in UTC. A ? stands for what the source does not hold.
+/// Owners are ids in the container's outermost user namespace, before any mount's id map. Times are in UTC.
+/// A ? stands for what the source does not hold.
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   mountsnap ls -l checkpoint.tar /dev/shm

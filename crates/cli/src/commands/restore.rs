@@ -63,7 +63,7 @@ pub struct Args {
     #[arg(long, value_name = "PATH", requires = "into", conflicts_with_all = ["command", "pin", "detach"])]
     at: Option<PathBuf>,
     /// Which namespace of the image --into takes [default: the root namespace]
-    #[arg(long, value_name = "ID", requires = "at")]
+    #[arg(long, value_name = "ID", requires = "at", conflicts_with_all = ["command", "pin", "detach"])]
     namespace: Option<u32>,
     /// Join this user, pid, ipc, net or cgroup namespace instead of making a fresh one
     #[arg(short = 'J', long, value_name = "TYPE:PID|FILE", value_parser = bytes(values::join))]

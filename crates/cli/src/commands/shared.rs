@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use mountsnap_core::{Code, Error, Finding, NamespaceRef, Plugin, Problem, Report, Text, load_criu_plugins};
 use serde::Serialize;
@@ -46,6 +46,9 @@ pub struct Shared {
     /// Print only warnings and errors
     #[arg(short, long, conflicts_with = "verbose")]
     pub quiet: bool,
+    /// The report so far, for a failure that comes after it.
+    #[arg(skip)]
+    told: Arc<OnceLock<Report>>,
 }
 
 #[derive(Serialize)]
@@ -67,7 +70,7 @@ impl Shared {
             self.list("note", report.notices.iter().filter(|notice| notice.code != Code::Engine || summary.is_none()));
             summary.into_iter().for_each(say);
         }
-        self.save(report, &[])?;
+        self.save(self.told.get_or_init(|| report.clone()), &[])?;
         if self.stats {
             output::print_json(report)?;
         }
@@ -98,7 +101,7 @@ impl Shared {
     pub fn failed(&self, error: Error) -> output::Failure {
         let mut report = Report::default();
         report.differences = error.problems().iter().filter_map(|problem| problem.difference.clone()).collect();
-        self.save(&report, error.problems()).err().iter().for_each(output::Failure::print);
+        self.save(self.told.get().unwrap_or(&report), error.problems()).err().iter().for_each(output::Failure::print);
         error.into()
     }
 }

@@ -33,6 +33,10 @@ fn a_command_gives_its_status() {
     {
         says(&format!("{restore} -- {command}"), status, &[]);
     }
+    says(&format!("{restore} --report failed.json -- /nowhere"), 127, &[]);
+    let report = json(&sh("cat failed.json"));
+    assert_eq!((&report["mounts"], &report["errors"][0]["kind"]), (&json("4"), &json("\"command-not-found\"")));
+    says("mountsnap restore -D image -d --namespace 5", 2, &["--namespace"]);
     says("mountsnap restore -D image -- true", 125, &["--root"]);
     says("mountsnap restore --nonsense -- true", 125, &["--nonsense"]);
     says("mountsnap restore -D image", 2, &["--pin"]);
@@ -41,8 +45,10 @@ fn a_command_gives_its_status() {
 
 fn a_command_gets_our_signals() {
     let restore = make_image();
-    let command = "sh -c 'trap \"exit 9\" TERM; echo; sleep 100 & wait'";
+    let command = "sh -c 'trap \"exit 9\" TERM; echo; while :; do sleep 0.05; done'";
     says(&format!("mkfifo ready; {restore} -- {command} > ready & read -r < ready; kill -TERM $!; wait $!"), 9, &[]);
+    let hung_up = format!("nohup {restore} -- {command} > ready & read -r < ready; kill -HUP $!; sleep 0.2");
+    says(&format!("{hung_up}; kill -TERM $!; wait $!"), 9, &[]);
 }
 
 fn the_idle_process_can_be_dumped_again_and_frees_everything() {

@@ -7,6 +7,8 @@ pub const TESTS: &[Test] = crate::tests![
     externals_and_the_root_get_no_archive,
     every_blocker_is_named_at_once,
     a_found_external_needs_a_key_or_trust,
+    one_key_for_two_sources_is_named,
+    a_saved_volume_is_refilled_or_named,
     the_hosts_own_namespace_is_refused,
     a_chrooted_task_gives_its_whole_namespace,
     a_threads_namespace_is_dumped,
@@ -176,4 +178,29 @@ fn a_terminal_shows_progress() {
     let dump = format!("mountsnap dump -t {} -D image --force {DUMP} --level 9 --jobs 1", sandbox.pid);
     assert!(sh(&format!("TERM=xterm script -qec \"stty cols 80; {dump}\" /dev/null")).contains("MiB/s"));
     assert!(!says(&dump, 0, &["Dumped"]).contains("MiB/s"));
+}
+
+fn a_saved_volume_is_refilled_or_named() {
+    sh("mkdir -p volume; mount -t tmpfs volume volume; mkdir volume/{part,inner}; mount -t tmpfs inner volume/inner
+        echo saved | tee volume/{part,inner}/file");
+    let sandbox = Sandbox::start("mount --rbind /host/volume /m; mount --bind /host/volume/part /etc");
+    let skipping = format!("mountsnap dump -t {} -D image {DUMP} --skip-mnt /m --save-volume /m/inner", sandbox.pid);
+    says(&skipping, 1, &["/m/inner", "it is skipped"]);
+    sandbox.dump("--save-volume /etc --save-volume /m/inner");
+    sh("rm volume/{part,inner}/file");
+
+    let supplied = "--external 'mnt[/m]:volume' --external 'mnt[/m/inner]:volume/inner'";
+    // In a user namespace the inner mount is locked, and comes along with its parent.
+    for wrapper in ["", "unshare -Urm"] {
+        let restore = format!("{wrapper} mountsnap restore -D image {RESTORE} {supplied} --report restore.json");
+        assert_eq!(sh(&format!("{restore} -- cat /m/inner/file; rm volume/inner/file")), "saved");
+        assert_eq!(differences("restore.json"), ["content-left-out"]);
+        assert!(sh("cat restore.json").contains("mnt[/etc]:PATH"));
+    }
+}
+
+fn one_key_for_two_sources_is_named() {
+    Sandbox::start("mount -t tmpfs one /m; mount -t tmpfs two /etc")
+        .dump("--external 'mnt[/m]:key' --external 'mnt[/etc]:key'");
+    assert_eq!(differences("dump.json"), ["tree-differs"]);
 }

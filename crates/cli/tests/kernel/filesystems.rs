@@ -4,6 +4,7 @@ use crate::support::*;
 
 pub const TESTS: &[Test] = crate::tests![
     a_bound_terminal_is_supplied_or_left_out,
+    a_changed_mode_of_ptmx_is_named,
     devtmpfs_is_the_hosts_and_is_never_filled,
     views_of_the_kernel_keep_their_options,
     views_keep_to_their_namespaces,
@@ -12,7 +13,9 @@ pub const TESTS: &[Test] = crate::tests![
     binfmt_entries_come_back,
     an_overlay_keeps_its_changes,
     an_overlay_of_outside_layers_is_a_blocker,
+    a_layer_that_left_its_path_is_named,
     files_in_hugetlbfs_are_a_blocker,
+    a_part_of_a_hugetlbfs_is_a_blocker,
     fuse_is_a_blocker,
 ];
 
@@ -151,4 +154,32 @@ fn fuse_is_a_blocker() {
     says(&format!("mountsnap dump -t {} -D image {DUMP}", sandbox.pid), 1, &["FUSE", "--external 'mnt[/m]:KEY'"]);
     sandbox.dump("--external 'mnt[/m]:served'");
     assert_eq!(Sandbox::restore("--external 'mnt[served]:bin'").sh("ls /m"), "mountsnap");
+}
+
+fn a_layer_that_left_its_path_is_named() {
+    need_filesystems(&["overlay"]);
+    for change in
+        ["mv lower old; mkdir lower", "mount -t tmpfs cover lower; touch lower/file", "mv upper old; mkdir upper"]
+    {
+        Sandbox::start(&format!(
+            "mount -t tmpfs m /m; cd /m; mkdir lower upper work; touch -d @5 lower/file; echo text > lower/gone
+            mount -t overlay -o lowerdir=/m/lower,upperdir=/m/upper,workdir=/m/work overlay /etc; rm /etc/gone; {change}"
+        ))
+        .dump("");
+        assert!(differences("dump.json").contains(&"content-left-out".into()), "{change}");
+    }
+}
+
+fn a_part_of_a_hugetlbfs_is_a_blocker() {
+    need_filesystems(&["hugetlbfs"]);
+    let sandbox =
+        Sandbox::start("mount -t hugetlbfs huge /etc; mkdir /etc/part; mount --bind /etc/part /m; umount /etc");
+    says(&format!("mountsnap dump -t {} -D image {DUMP}", sandbox.pid), 1, &["some of the files", "--skip-mnt '/m'"]);
+}
+
+fn a_changed_mode_of_ptmx_is_named() {
+    let sandbox = Sandbox::start("mount -t devpts pts /m; chmod 666 /m/ptmx");
+    says(&format!("mountsnap dump -t {} -D image {DUMP} --strict", sandbox.pid), 1, &["ptmxmode=666"]);
+    sandbox.sh("mount -o remount,ptmxmode=666 /m");
+    assert_eq!(sandbox.round_trip("", "").sh("stat -c %a /m/ptmx"), "666");
 }

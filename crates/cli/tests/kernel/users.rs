@@ -7,6 +7,7 @@ use crate::support::*;
 pub const TESTS: &[Test] = crate::tests![
     other_maps_look_the_same_from_inside,
     an_unmappable_id_names_its_file,
+    an_unmappable_owner_of_an_empty_file_system_is_named,
     an_existing_user_namespace_is_joined,
     locks_come_back_and_no_others,
     what_a_lock_hides_is_read_elsewhere_or_named,
@@ -179,4 +180,22 @@ fn an_idmapped_mount_keeps_its_map() {
     }
     assert_eq!(sandbox.round_trip("", "").sh("stat -c %u:%g /m/file"), "5003:5004");
     assert_eq!(sh("tar --numeric-owner -tvzf image/tmpfs-* ./file | awk '{ print $2 }'"), "3/4");
+
+    // A source that is mapped already cannot be mapped again.
+    let other = Sandbox::start_mapped(7000, "", "");
+    sh(&format!(
+        "mkdir plain first second; mount -t tmpfs plain plain
+        ./idmap user plain first; ./idmap /proc/{}/ns/user plain second",
+        other.pid
+    ));
+    let declared = "--external 'mnt[/m]:mapped'";
+    Sandbox::start("mount --bind /host/first /m").round_trip(declared, "--external 'mnt[mapped]:first'");
+    assert_eq!(Sandbox::restore("--external 'mnt[mapped]:second'").sh("stat -c %u /m"), "7000");
+    assert_eq!(differences("restore.json"), ["tree-differs"]);
+}
+
+fn an_unmappable_owner_of_an_empty_file_system_is_named() {
+    Sandbox::start_mapped(100_000, "", "mount -t mqueue q /m; chown 5000:5000 /m").dump("");
+    let maps = "--map-users 0:100000:1000 --map-groups 0:100000:1000";
+    says(&format!("mountsnap restore -D image {RESTORE} -d {maps}"), 1, &["5000:5000", "--map-users"]);
 }

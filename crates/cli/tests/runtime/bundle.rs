@@ -19,6 +19,7 @@ pub const TESTS: &[Test] = crate::tests![
     a_bind_of_the_hosts_sys_needs_no_flags,
     what_covers_a_bind_is_saved,
     what_the_bundle_protects_stays_protected,
+    what_the_bundle_protects_and_the_image_does_not_is_named,
     a_node_agent_works_from_its_own_container,
     a_bad_bundle_is_explained,
     a_pid_that_cannot_be_printed_leaves_no_process,
@@ -249,4 +250,16 @@ fn a_pid_that_cannot_be_printed_leaves_no_process() {
     process.stop();
     says(&format!("mountsnap restore -D image {RESTORE} -d > /dev/full"), 1, &["No space left"]);
     wait_until("the idle process has ended", || processes().is_empty());
+}
+
+fn what_the_bundle_protects_and_the_image_does_not_is_named() {
+    let mut pod = Container::pod();
+    dump(&pod.start(), "");
+    pod.remove("/tmp");
+    pod.push(json!({"destination": "/tmp", "type": "tmpfs", "options": ["ro"]}));
+    pod.config["linux"]["readonlyPaths"] = json!(["/dev/shm", "/nowhere"]);
+    pod.config["linux"]["maskedPaths"] = json!(["/etc/hosts"]);
+    pod.write_config();
+    assert_eq!(restore("").sh("for at in /tmp /dev/shm /cache; do test -w $at && echo $at; done"), "/cache");
+    assert_eq!(differences("restore.json"), ["flags-differ", "flags-differ", "mask-left-out"]);
 }

@@ -10,6 +10,7 @@ pub const TESTS: &[Test] = crate::tests![
     saving_changes_nothing_else,
     volumes_can_be_chosen,
     a_damaged_volume_leaves_all_as_it_was,
+    volumes_belong_to_one_dump,
     a_failed_save_leaves_no_file,
     mounts_on_a_volume_do_not_make_it_occupied,
     a_read_only_source_is_never_written,
@@ -130,7 +131,7 @@ fn volumes_can_be_chosen() {
     for (flags, saved) in [
         ("", &["/cache", "/dev/shm"][..]),
         ("--skip-volume /cache/", &["/dev/shm", "/part"]),
-        ("--save-volume /run/secrets", &["/run/secrets"]),
+        ("--save-volume /var/run/secrets", &["/run/secrets"]),
     ] {
         sh(&checkpoint(flags));
         assert_eq!(saved_volumes(), saved);
@@ -163,15 +164,18 @@ fn a_failed_save_leaves_no_file() {
 
 fn mounts_on_a_volume_do_not_make_it_occupied() {
     let mut pod = Container::pod();
+    sh("mkdir cache/part; echo part > cache/part/file");
+    pod.bind("../cache/part", "/part", "rw");
     pod.bind("hosts", "/cache/etc/hosts", "ro");
     let (pod, stopped_at) = checkpointed_pod(pod);
     empty_volumes("shm cache");
-    sh("mkdir cache/etc; echo mine > cache/etc/hosts");
+    sh("mkdir cache/{etc,part}; echo mine > cache/etc/hosts");
     says(&pod.restore(), 1, &["not empty"]);
     empty_volumes("cache");
+    sh("mkdir cache/part");
     sh(&pod.restore());
     counts_on(stopped_at);
-    assert_eq!(pod.process().sh("cat /cache/file /cache/etc/hosts"), "cached\n::1 web");
+    assert_eq!(pod.process().sh("cat /cache/file /cache/etc/hosts /part/file"), "cached\n::1 web\npart");
 }
 
 fn a_read_only_source_is_never_written() {
@@ -236,4 +240,18 @@ fn other_actions_need_nothing() {
     // A process in the host's mount namespace has no volumes.
     sh("mkdir image; export CRTOOLS_IMAGE_DIR=image CRTOOLS_INIT_PID=$$
         for action in post-dump pre-restore; do CRTOOLS_SCRIPT_ACTION=$action mountsnap hook; done; rmdir image");
+}
+
+fn volumes_belong_to_one_dump() {
+    let pod = running_pod(Container::pod());
+    sh(&pod.checkpoint("--leave-running"));
+    sh("mv image first; cp -a first lost; rm lost/mountsnap-volumes.json");
+    says("mountsnap verify lost", 1, &["mountsnap-volumes.json is missing"]);
+
+    sh("setfattr -n user.note -v new cache/file");
+    sh(&pod.checkpoint(""));
+    assert!(run("mountsnap diff first image").out.contains("/cache/file: xattrs"));
+    sh("cp first/mountsnap-* image");
+    says("mountsnap verify image", 1, &["belongs to another dump"]);
+    says(&with_flags("--overwrite-volumes", &pod.restore()), 1, &["belongs to another dump"]);
 }

@@ -57,7 +57,12 @@ fn run_outside(name: &str) -> Result<Completion, Failed> {
         .status()?;
     let said = String::from_utf8_lossy(&std::fs::read(&log)?).into_owned();
     match status.code() {
-        Some(0) => Ok(Completion::Completed),
+        Some(0) => {
+            if Arguments::from_args().nocapture {
+                said.lines().for_each(|line| println!("{name}: {line}"));
+            }
+            Ok(Completion::Completed)
+        }
         Some(SKIPPED) => skipped(said.lines().last().unwrap_or_default()),
         _ => Err(format!("{status}\n{said}").into()),
     }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-pub use self::supply::{complete, key_of};
+pub use self::supply::complete;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::model::{IdRange, path};
 use crate::text::Text;
@@ -152,16 +152,21 @@ impl Bundle {
                 _ => Kind::Other,
             };
             let is_read_only = has("rro") || access.is_some_and(|access| access == "ro");
-            bundle.mounts.push(Planned { destination: bundle.resolve(&entry.destination)?, kind, is_read_only });
+            bundle.mounts.push(Planned {
+                destination: bundle.resolve(entry.destination.as_bytes())?,
+                kind,
+                is_read_only,
+            });
         }
-        let resolve_all = |paths: &[String]| paths.iter().map(|path| bundle.resolve(path)).collect::<Result<_>>();
+        let resolve_all =
+            |paths: &[String]| paths.iter().map(|path| bundle.resolve(path.as_bytes())).collect::<Result<_>>();
         (bundle.masked, bundle.read_only) = (resolve_all(&linux.masked_paths)?, resolve_all(&linux.readonly_paths)?);
         Ok(bundle)
     }
 
     /// Follows the symlinks in `destination` as a process in the container would, given the mounts so far.
-    fn resolve(&self, destination: &str) -> Result<Text> {
-        let mut ahead: Vec<Text> = path::components(destination.as_bytes()).rev().map(Text::from).collect();
+    pub fn resolve(&self, destination: &[u8]) -> Result<Text> {
+        let mut ahead: Vec<Text> = path::components(destination).rev().map(Text::from).collect();
         let (mut reached, mut followed) = (Text::from("/"), 0);
         while let Some(name) = ahead.pop() {
             let next = match &*name {
@@ -187,12 +192,18 @@ impl Bundle {
     }
 
     fn link_at(&self, place: &[u8]) -> Option<Text> {
+        self.on_host(place)?.as_path().read_link().ok().map(Text::from)
+    }
+
+    /// Where the host has `place`, if that is below the root or a bind.
+    fn on_host(&self, place: &[u8]) -> Option<Text> {
         let (base, below) = match self.mount_holding(place) {
             Some((Planned { kind: Kind::Bind { source, .. }, .. }, below)) if !below.is_empty() => (source, below),
             Some(_) => return None,
+            None if place == b"/" => return None,
             None => (&self.root, &place[1..]),
         };
-        path::join(base, below).as_path().read_link().ok().map(Text::from)
+        Some(path::join(base, below))
     }
 
     /// The mount that is visible at `place`, and the path below it.
@@ -242,6 +253,16 @@ mod tests {
         assert_eq!(bind(b"/run/s"), Some((at("volume").into(), false)));
         assert_eq!(bind(b"/etc"), Some(("/etc".into(), true)));
         assert_eq!(bind(b"/tmp"), None);
+    }
+
+    #[test]
+    fn the_root_may_be_a_symlink() {
+        let directory = tempfile::tempdir().unwrap();
+        std::fs::create_dir_all(directory.path().join("real/var")).unwrap();
+        symlink("real", directory.path().join("rootfs")).unwrap();
+        symlink("../run", directory.path().join("real/var/run")).unwrap();
+        let bundle = read(directory.path(), r#"{"destination": "/var/run/s"}"#).unwrap();
+        assert_eq!(bundle.mounts[0].destination.to_string(), "/run/s");
     }
 
     #[test]

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::image::Image;
 use crate::kernel::procfs::Proc;
 use crate::kernel::{file, mountinfo};
-use crate::model::{Mount, MountFlags, Snapshot, Suppliers, Supply, Tree, ViewKind, path};
+use crate::model::{Mount, MountFlags, MountId, Snapshot, Suppliers, Supply, Tree, ViewKind, path};
 use crate::report::{Code, Finding, Report};
 use crate::restore::{NamespaceKind, RestoreOptions};
 use crate::text::Text;
@@ -35,13 +35,15 @@ pub fn complete<'a>(
     let explicit: HashSet<_> = options.externals.iter().map(|(key, _)| key).collect();
     let host = mountinfo::parse(&proc.mountinfo()?)?;
     let (host, mut grants) = (Tree::index(&host)?, HashMap::new());
-    for mount in snapshot.mounts.iter().filter(|mount| !keys(mount).any(|key| explicit.contains(&key))) {
-        let key = key_of(mount).cloned();
+    for mount in snapshot.mounts.iter().filter(|mount| !mount.keys().any(|key| explicit.contains(&key))) {
+        let key = mount.key().cloned();
         let grant = bundle.grant_cgroup(proc, &host, snapshot, mount, report).or_else(|| bundle.grant(key.as_ref()?));
         grants.extend(grant.map(|grant| (key.unwrap_or_else(|| mount.id_key()), grant)));
     }
     let takes_root = options.root.is_none() && snapshot.mounts.iter().any(is_root);
-    let left_out = restrict(snapshot, &grants, &explicit, takes_root && bundle.root_is_read_only, report);
+    let protected = masks::read_only_mounts(&bundle, &Tree::index(snapshot)?);
+    let left_out = restrict(snapshot, &grants, &explicit, &protected, takes_root && bundle.root_is_read_only, report);
+    masks::report_unmet(&bundle, &Tree::index(snapshot)?, report);
     files.iter_mut().for_each(|files| files.retain(|name, _| !left_out.contains(name)));
 
     completed.externals.extend(grants.into_iter().map(|(key, grant)| (key, grant.source.as_path().into())));
@@ -56,18 +58,6 @@ pub fn complete<'a>(
         }
     }
     Ok(Cow::Owned(completed))
-}
-
-pub fn key_of(mount: &Mount) -> Option<&Text> {
-    match &mount.extra.supply {
-        Some(Supply::Declared { key } | Supply::Found { key, .. }) => Some(key),
-        _ => None,
-    }
-}
-
-/// The keys that can supply `mount`, the stronger first.
-fn keys(mount: &Mount) -> impl Iterator<Item = Text> {
-    [mount.id_key()].into_iter().chain(key_of(mount).cloned())
 }
 
 fn is_root(mount: &Mount) -> bool {
@@ -95,7 +85,7 @@ impl Bundle {
         report: &mut Report,
     ) -> Option<Grant> {
         let superblock = snapshot.superblock(mount);
-        let is_afresh = snapshot.own.contains(&ViewKind::Cgroup) || key_of(mount).is_none() && &*mount.root == b"/";
+        let is_afresh = snapshot.own.contains(&ViewKind::Cgroup) || mount.key().is_none() && &*mount.root == b"/";
         if !cgroups::is_cgroup(superblock) || is_afresh {
             return None;
         }
@@ -128,11 +118,12 @@ fn restrict(
     snapshot: &mut Snapshot,
     grants: &HashMap<Text, Grant>,
     explicit: &HashSet<&Text>,
+    protected: &HashSet<MountId>,
     root_is_read_only: bool,
     report: &mut Report,
 ) -> Vec<Text> {
     let grant = |mount: &Mount| {
-        keys(mount).find(|key| explicit.contains(key) || grants.contains_key(key)).map(|key| grants.get(&key))
+        mount.keys().find(|key| explicit.contains(key) || grants.contains_key(key)).map(|key| grants.get(&key))
     };
     // `None` for a mount that has no source of its own.
     let is_read_only = |mount: &Mount| match grant(mount) {
@@ -150,7 +141,7 @@ fn restrict(
             let message = "its saved content is left out, since config.json gives it no writable volume";
             report.differences.push(Finding::about(mount, Code::ContentLeftOut, message));
         }
-        if is_read_only && !mount.flags.contains(MountFlags::READ_ONLY) {
+        if (is_read_only || protected.contains(&mount.id)) && !mount.flags.contains(MountFlags::READ_ONLY) {
             mount.flags = mount.flags | MountFlags::READ_ONLY;
             let message = "was writable, and is read-only, as config.json asks";
             report.differences.push(Finding::about(mount, Code::FlagsDiffer, message));

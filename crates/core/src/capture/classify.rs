@@ -133,6 +133,11 @@ pub fn blockers(kept: &Tree, full: &Tree, requests: &Requests, report: &mut Repo
             _ if mount.deleted && method != Some(Method::Content) => block(&"what it shows has been deleted", ""),
             _ if mount.extra.idmap == Some(Idmapping::Unknown) => block(&UNKNOWN_IDMAP, ""),
             Some(Method::Blocked(why)) => block(&why, ""),
+            Some(Method::Empty { holds })
+                if &*mount.root != b"/" && filesystems::is_the_trees(kept.snapshot, fstype) =>
+            {
+                block(&format!("it shows some of the {holds} of its file system, which cannot be carried"), "")
+            }
             Some(Method::Overlay) => {
                 if let Err(layer) = filesystems::layers(kept, mount) {
                     block(&format!("its layer {layer:?} is not inside the tree"), "");
@@ -168,7 +173,15 @@ const UNKNOWN_IDMAP: &str = "it is idmapped, and this kernel cannot report the m
 pub fn foresee_differences(kept: &Snapshot, requests: &Requests, report: &mut Report) {
     let (suppliers, mut told) = (Suppliers::new(kept), HashSet::new());
     let with_members: HashSet<_> = kept.mounts.iter().filter_map(|mount| mount.shared).collect();
+    let mut first_with_key = HashMap::new();
     for mount in &kept.mounts {
+        if let Some(first) = mount.key().map(|key| *first_with_key.entry(key).or_insert(mount))
+            && (first.device, &first.root) != (mount.device, &mount.root)
+            && mount.key().is_some_and(|key| **key != *crate::bundle::MASK.as_bytes())
+        {
+            let message = format!("has the same key as {first}, so both will show one source");
+            report.differences.push(Finding::about(mount, Code::TreeDiffers, message));
+        }
         let provenance = suppliers.of(mount);
         if matches!(provenance, Provenance::Made) {
             let outside = |group: &_| !with_members.contains(group) || kept.host_groups.contains(group);

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{self, FileType, Mode, OFlags};
+use rustix::fs::{self, FileType, OFlags};
 use serde::{Deserialize, Serialize};
 
 use super::binfmt;
@@ -29,6 +29,7 @@ struct Observed {
     holds_things: bool,
     settings: Vec<(Text, Text)>,
     pid_namespace: Option<Text>,
+    ptmx_mode: Option<u32>,
 }
 
 pub struct Inspection {
@@ -95,9 +96,7 @@ impl Inspection {
             if &*mount.root != b"/" || !judged.insert(mount.device) {
                 continue;
             }
-            let is_the_trees = filesystems::lookup(&superblock.fstype)
-                .and_then(|row| row.shows)
-                .is_none_or(|kind| kept.own.contains(&kind));
+            let is_the_trees = filesystems::is_the_trees(full.snapshot, &superblock.fstype);
             superblock.top = observed.top.filter(|_| is_the_trees);
             superblock.settings = observed.settings.clone();
             if let Some(Method::Empty { holds }) =
@@ -114,6 +113,12 @@ impl Inspection {
                     }
                 }
             }
+            if let Some(option) = observed.ptmx_mode.map(|mode| Text::from(format!("ptmxmode={mode:03o}")))
+                && !superblock.options.contains(&option)
+            {
+                let message = format!("the mode of its ptmx was changed, and is not saved; remount it with {option}");
+                report.differences.push(Finding::about(mount, Code::ContentLeftOut, message));
+            }
             let restored_as = live.pid_namespace.map(|id| Text::from(format!("pid:[{id}]")));
             if observed.pid_namespace.is_some() && observed.pid_namespace != restored_as {
                 let message = "shows another pid namespace than the tree's first, which is the one that it will show";
@@ -127,7 +132,7 @@ impl Inspection {
 fn has_more_to_tell(kept: &Snapshot, mount: &Mount) -> bool {
     filesystems::lookup(&kept.superblock(mount).fstype).is_some_and(|row| {
         let shows_own_pids = row.shows == Some(ViewKind::Pid) && kept.own.contains(&ViewKind::Pid);
-        &*mount.root == b"/" && (shows_own_pids || matches!(row.method, Method::Empty { .. }))
+        &*mount.root == b"/" && (shows_own_pids || row.name == "devpts" || matches!(row.method, Method::Empty { .. }))
     })
 }
 
@@ -185,15 +190,17 @@ fn observe_superblock(
     match row.method {
         _ if &*mount.root != b"/" => {}
         Method::Empty { .. } => {
-            let directory = fs::openat(handle, c".", OFlags::RDONLY | OFlags::NOATIME, Mode::empty())
-                .or_else(|_| file::open_directory(handle))?;
             // The kernel itself puts these two in a new bpf file system.
-            observed.holds_things = file::list(directory)?
+            observed.holds_things = file::names_quietly(handle)?
                 .iter()
                 .any(|name| row.name != "bpf" || !matches!(&**name, b"maps.debug" | b"progs.debug"));
             observed.top = Some(file::access(handle)?);
         }
         Method::Binfmt if observed.administered == Some(true) => observed.settings = binfmt::settings(handle)?,
+        _ if row.name == "devpts" => {
+            let ptmx = file::walk(handle, b"ptmx").ok().filter(|ptmx| matches!(file::mount_of(ptmx), Ok((_, false))));
+            observed.ptmx_mode = ptmx.map(file::access).transpose()?.map(|(mode, ..)| mode);
+        }
         _ if row.shows == Some(ViewKind::Pid) && full.snapshot.own.contains(&ViewKind::Pid) => {
             observed.pid_namespace =
                 fs::readlinkat(handle, c"1/ns/pid", Vec::new()).ok().map(|link| link.into_bytes().into());

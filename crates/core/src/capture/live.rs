@@ -14,7 +14,7 @@ use crate::host::NamespaceRef;
 use crate::kernel::process::{fds_from_child, value_from_child};
 use crate::kernel::procfs::Proc;
 use crate::kernel::{credentials, file, mountinfo, namespace, statmount};
-use crate::model::{IdMaps, Idmapping, MountId, NamespaceId, Snapshot, UserId, UserNamespace, ViewKind};
+use crate::model::{IdMaps, MountId, NamespaceId, Snapshot, UserId, UserNamespace, ViewKind};
 use crate::report::{Code, Finding};
 use crate::text::Text;
 
@@ -180,16 +180,11 @@ impl Live {
         if cgroups.is_some() {
             self.take_cgroup_roots(first, &mountinfo::parse(&entrance.mountinfo(proc, cgroups)?)?);
         }
-        if self.snapshot.mounts[first..].iter().any(|mount| mount.extra.idmap.is_some()) && statmount::reports_maps() {
+        if statmount::is_needed(&self.snapshot.mounts[first..]) {
             let maps = value_from_child(|| {
                 entrance.look().and_then(|()| statmount::idmaps().cannot(|| "read the id maps of mounts"))
             })?;
-            let mut maps: HashMap<_, _> = maps.into_iter().collect();
-            for mount in &mut self.snapshot.mounts[first..] {
-                if let Some(map) = maps.remove(&mount.id).and_then(|map| map.then(&self.ids.inverse())) {
-                    mount.extra.idmap = Some(Idmapping::Known(map.into()));
-                }
-            }
+            statmount::apply(maps, &mut self.snapshot.mounts[first..], &self.ids);
         }
         self.entrances.insert(id, entrance);
         Ok(())

@@ -37,7 +37,7 @@ use crate::host::HostMounts;
 use crate::image::Writer;
 use crate::kernel::process;
 use crate::kernel::procfs::Proc;
-use crate::model::{Provenance, Snapshot, Suppliers, Supply, Tree};
+use crate::model::{MountId, Provenance, Snapshot, Suppliers, Supply, Tree};
 use crate::plugin::{Session, Stage};
 use crate::report::Report;
 use crate::worker::{self, Link};
@@ -117,11 +117,11 @@ fn run(options: &DumpOptions, link: &Link, mode: Mode) -> Result<Capture> {
         offer_to_plugins(options, writer, &mut kept)?;
     }
     classify::find_externals(&mut kept, &full, &host_mounts, &live.foreign_cgroups, &mut report);
-    check_volumes(&kept, &requests)?;
+    check_volumes(&kept, &full, &requests)?;
     let mut blockers = classify::blockers(&Tree::index(&kept)?, &full, &requests, &mut report);
     let inspection = Inspection::run(&proc, &live, &full, &kept)?;
     blockers.extend(inspection.apply(&mut kept, &live, &full, &requests.enabled, &mut report));
-    blockers.extend(layers::check(&proc, &live, &full, &mut kept)?);
+    blockers.extend(layers::check(&proc, &live, &full, &mut kept, &mut report)?);
     ids::translate_options(&mut kept, &live, &mut report);
     classify::foresee_differences(&kept, &requests, &mut report);
     let (views, hidden) = coverage::choose_views(&kept, &full, &inspection, &mut report);
@@ -179,7 +179,13 @@ fn offer_to_plugins(options: &DumpOptions, writer: &mut Writer, kept: &mut Snaps
 }
 
 /// Restore refills a volume through the source that is supplied for its key, so it must have one.
-fn check_volumes(kept: &Snapshot, requests: &Requests) -> Result<()> {
+fn check_volumes(kept: &Snapshot, full: &Tree, requests: &Requests) -> Result<()> {
+    let is_skipped = |id: &&MountId| !kept.mounts.iter().any(|mount| mount.id == **id);
+    Error::all(requests.volumes.iter().filter(is_skipped).map(|&id| {
+        Error::new(ErrorKind::Argument, format!("cannot save {} as a volume", full.mount(id)))
+            .cause("it is skipped")
+            .remedy("leave out --save-volume or --skip-mnt")
+    }))?;
     let suppliers = Suppliers::new(kept);
     let has_key =
         |mount| matches!(suppliers.of(mount), Provenance::Supplied(Supply::Declared { .. } | Supply::Found { .. }));

@@ -2,8 +2,8 @@
 
 mod overlay;
 
-pub use self::overlay::{Layer, is_covered_by, layers};
-use crate::model::{Mount, Tree, ViewKind, options};
+pub use self::overlay::{Layer, Role, is_covered_by, layers};
+use crate::model::{Mount, Snapshot, Tree, ViewKind, options};
 use crate::text::{Text, number};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -151,6 +151,11 @@ pub fn method(fstype: &[u8]) -> Option<Method> {
 
 pub fn by_criu_code(code: u32) -> Option<&'static Filesystem> {
     TABLE.iter().find(|row| row.criu_code == code && !matches!(code, CRIU_AUTO | CRIU_UNSUPPORTED))
+}
+
+/// Whether a mount of this type belongs to the tree, and shows no namespace of the host's.
+pub fn is_the_trees(snapshot: &Snapshot, fstype: &[u8]) -> bool {
+    lookup(fstype).and_then(|row| row.shows).is_none_or(|kind| snapshot.own.contains(&kind))
 }
 
 /// Whether `--enable-fs` names the type.

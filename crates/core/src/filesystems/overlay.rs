@@ -10,8 +10,17 @@ pub struct Layer<'a> {
     pub path: Text,
     /// The mount that it lies on.
     pub holder: &'a Mount,
-    /// The upper and the work directory.
-    pub writable: bool,
+    pub role: Role,
+}
+
+/// In the order in which they hide each other's names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Upper,
+    Lower,
+    /// It holds data for the files of other layers, and shows no names.
+    Data,
+    Work,
 }
 
 /// Finds the layers of `overlay` in its namespace, or returns the name of one that cannot be found by its path.
@@ -20,19 +29,26 @@ pub fn layers<'a>(tree: &Tree<'a>, overlay: &'a Mount) -> Result<Vec<Layer<'a>>,
     let mut layers = Vec::new();
     for option in &tree.superblock(overlay).options {
         let value = options::value(option).unwrap_or_default();
-        let (names, writable) = match options::name(option) {
-            b"lowerdir" => (split_layers(value, Some(b':')), false),
-            b"lowerdir+" | b"datadir+" => (vec![value.to_vec()], false),
-            b"upperdir" | b"workdir" => (split_layers(value, None), true),
+        let (names, mut role) = match options::name(option) {
+            b"lowerdir" => (split_layers(value, Some(b':')), Role::Lower),
+            b"lowerdir+" => (vec![value.to_vec()], Role::Lower),
+            b"datadir+" => (vec![value.to_vec()], Role::Data),
+            b"upperdir" => (split_layers(value, None), Role::Upper),
+            b"workdir" => (split_layers(value, None), Role::Work),
             _ => continue,
         };
         for name in names {
+            // Data layers follow a double colon.
+            if name.is_empty() {
+                role = Role::Data;
+                continue;
+            }
             let path = path::normalize(&name).ok_or_else(|| Text::from(name))?;
             let holder = tree.resolve_among(root, &path, |mount| mount.device != overlay.device);
             if holder.device == overlay.device {
                 return Err(path);
             }
-            layers.push(Layer { path, holder, writable });
+            layers.push(Layer { path, holder, role });
         }
     }
     Ok(layers)
@@ -49,7 +65,6 @@ fn split_layers(value: &[u8], separator: Option<u8>) -> Vec<Vec<u8>> {
         }
     }
     names.push(name);
-    names.retain(|name| !name.is_empty());
     names
 }
 

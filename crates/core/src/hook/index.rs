@@ -3,13 +3,14 @@
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::image::{FileSum, Store, damaged};
+use crate::image::{FileSum, Store, damaged, names};
 use crate::limits::Limits;
 use crate::model::{Mount, MountId, Snapshot};
 use crate::text::Text;
 
 pub const NAME: &str = "mountsnap-volumes.json";
 const FORMAT: u64 = 1;
+const DO_WITHOUT: &str = "to do without the volumes, remove mountsnap-volume* from the image";
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -19,6 +20,8 @@ pub struct Index {
     checksum: u32,
     /// The run of CRIU that the volumes were saved for.
     pub run: Option<String>,
+    /// The checksum of that dump's inventory, in which CRIU 4.1 and later name the run.
+    inventory: u32,
     pub volumes: Vec<Volume>,
 }
 
@@ -36,17 +39,23 @@ impl Volume {
     /// Which of the mounts of `snapshot` it is.
     pub fn position_in(&self, snapshot: &Snapshot) -> Result<usize> {
         let is_it = |mount: &Mount| mount.id == self.mount && mount.mountpoint == self.mountpoint;
-        snapshot.mounts.iter().position(is_it).ok_or_else(|| {
-            Error::new(ErrorKind::Image, format!("{NAME} belongs to another dump"))
-                .cause(format!("it lists a volume at {:?} that this one lacks", self.mountpoint))
-                .remedy("remove it")
-        })
+        let lacking = || of_another_dump(format!("it lists a volume at {:?} that this one lacks", self.mountpoint));
+        snapshot.mounts.iter().position(is_it).ok_or_else(lacking)
     }
 }
 
+fn of_another_dump(why: String) -> Error {
+    Error::new(ErrorKind::Image, format!("{NAME} belongs to another dump")).cause(why).remedy(DO_WITHOUT)
+}
+
+pub fn inventory_checksum(store: &Store) -> Result<u32> {
+    let name = names::INVENTORY.as_bytes();
+    store.member(name)?.checksum(name)
+}
+
 impl Index {
-    pub fn new(run: Option<String>, volumes: Vec<Volume>) -> Self {
-        let blank = Self { format: FORMAT, checksum: 0, run, volumes };
+    pub fn new(run: Option<String>, inventory: u32, volumes: Vec<Volume>) -> Self {
+        let blank = Self { format: FORMAT, checksum: 0, run, inventory, volumes };
         Self { checksum: crc32fast::hash(&blank.encode()), ..blank }
     }
 
@@ -61,7 +70,12 @@ impl Index {
             format: u64,
         }
         if !store.has(NAME.as_bytes()) {
-            return Ok(None);
+            let Some(orphan) = store.names()?.into_iter().find(|name| name.starts_with(b"mountsnap-volume-")) else {
+                return Ok(None);
+            };
+            return Err(Error::new(ErrorKind::Image, format!("the image {:?} is incomplete", store.path))
+                .cause(format!("it has {orphan:?}, but {NAME} is missing"))
+                .remedy(format!("copy the whole image directory, or {DO_WITHOUT}")));
         }
         let bytes = store.reader(limits).read(NAME.as_bytes())?;
         let malformed = |error: serde_json::Error| damaged(NAME.as_bytes(), Text::from(error.to_string()));
@@ -71,9 +85,15 @@ impl Index {
                 .cause(format!("this mountsnap reads versions up to {FORMAT}"))
                 .remedy("use a later mountsnap"));
         }
-        let Self { run, volumes, .. } = serde_json::from_slice(&bytes).map_err(malformed)?;
-        let index = Self::new(run, volumes);
-        if index.encode() == bytes { Ok(Some(index)) } else { Err(damaged(NAME.as_bytes(), "its checksum is wrong")) }
+        let Self { run, inventory, volumes, .. } = serde_json::from_slice(&bytes).map_err(malformed)?;
+        let index = Self::new(run, inventory, volumes);
+        if index.encode() != bytes {
+            return Err(damaged(NAME.as_bytes(), "its checksum is wrong"));
+        }
+        if inventory != inventory_checksum(store)? {
+            return Err(of_another_dump(format!("{} has changed since the hook ran", names::INVENTORY)));
+        }
+        Ok(Some(index))
     }
 
     /// Makes the volumes part of what CRIU dumped, and returns what their archives must be.
@@ -93,10 +113,26 @@ mod tests {
     use super::*;
 
     #[test]
+    fn format_1_is_read() {
+        let text = concat!(
+            r#"{"format":1,"checksum":1435695894,"run":null,"inventory":0,"#,
+            r#""volumes":[{"mount":7,"mountpoint":"/m","key":"k","file":{"name":"a","size":3,"crc32":5}}]}"#,
+            "\n"
+        );
+        let directory = tempfile::tempdir().unwrap();
+        std::fs::write(directory.path().join(NAME), text).unwrap();
+        std::fs::write(directory.path().join(names::INVENTORY), "").unwrap();
+        let index = Index::read(&Store::open(directory.path()).unwrap(), &Limits::default()).unwrap().unwrap();
+        assert_eq!((index.volumes[0].mount, index.volumes[0].file.size), (MountId(7), 3));
+    }
+
+    #[test]
     fn every_changed_byte_is_noticed() {
         let file = FileSum::of("archive".into(), b"content");
         let volume = Volume { mount: MountId(7), mountpoint: "/é".into(), key: b"\xff"[..].into(), file };
-        let (directory, good) = (tempfile::tempdir().unwrap(), Index::new(Some("run".into()), vec![volume]).encode());
+        let (directory, good) =
+            (tempfile::tempdir().unwrap(), Index::new(Some("run".into()), 0, vec![volume]).encode());
+        std::fs::write(directory.path().join(names::INVENTORY), "").unwrap();
         let read = |bytes: &[u8]| {
             std::fs::write(directory.path().join(NAME), bytes).unwrap();
             Index::read(&Store::open(directory.path()).unwrap(), &Limits::default())

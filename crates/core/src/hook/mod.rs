@@ -47,15 +47,12 @@ pub struct HookOptions {
 }
 
 impl HookOptions {
-    /// Takes the action, the image directory and the process from the variables that CRIU sets.
-    pub fn from_environment() -> Result<Self> {
-        let (Ok(action), Some(images)) = (env::var("CRTOOLS_SCRIPT_ACTION"), env::var_os("CRTOOLS_IMAGE_DIR")) else {
-            return Err(not_run_by_criu("CRTOOLS_SCRIPT_ACTION or CRTOOLS_IMAGE_DIR"));
-        };
-        Ok(Self {
-            action,
+    /// The hook for one action of CRIU's on the image in `images`.
+    pub fn new(action: impl Into<String>, images: impl Into<PathBuf>) -> Self {
+        Self {
+            action: action.into(),
             images: images.into(),
-            pid: env::var("CRTOOLS_INIT_PID").ok().and_then(|pid| pid.parse().ok()),
+            pid: None,
             save_volumes: Vec::new(),
             skip_volumes: Vec::new(),
             externals: Vec::new(),
@@ -65,7 +62,16 @@ impl HookOptions {
             jobs: None,
             strict: false,
             monitor: Monitor::default(),
-        })
+        }
+    }
+
+    /// Takes the action, the image directory and the process from the variables that CRIU sets.
+    pub fn from_environment() -> Result<Self> {
+        let (Ok(action), Some(images)) = (env::var("CRTOOLS_SCRIPT_ACTION"), env::var_os("CRTOOLS_IMAGE_DIR")) else {
+            return Err(not_run_by_criu("CRTOOLS_SCRIPT_ACTION or CRTOOLS_IMAGE_DIR"));
+        };
+        let pid = env::var("CRTOOLS_INIT_PID").ok().and_then(|pid| pid.parse().ok());
+        Ok(Self { pid, ..Self::new(action, images) })
     }
 }
 

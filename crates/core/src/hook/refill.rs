@@ -9,7 +9,7 @@ use rustix::io;
 use super::caller::Criu;
 use super::index::{Index, Volume};
 use super::{HookOptions, is_named};
-use crate::bundle::Bundle;
+use crate::bundle::{Bundle, Kind};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::guardian::Guardian;
 use crate::image::{Image, Store};
@@ -73,7 +73,7 @@ pub fn refill(proc: &Proc, link: &Link, criu: Option<&Criu>, options: &HookOptio
     // Only a second firing needs the note, so its lack must not fail a restore from a read-only directory.
     if let Some(Err(cause)) = criu.map(Criu::note_refill) {
         let message = format!("if CRIU fires the hook again, it will need a writable work directory: {cause}");
-        report.notices.push(Finding::new(Code::Skipped, message));
+        report.notices.push(Finding::new(Code::HookUnrecorded, message));
     }
     guardian.forget()?;
     guardian.finish().map(|()| Some(report))
@@ -87,7 +87,9 @@ fn source(
     options: &HookOptions,
     report: &mut Report,
 ) -> Result<Option<Text>> {
-    if is_named(&options.skip_volumes, &volume.mountpoint) {
+    let leads_to_it =
+        |name: &Text| bundle.is_some_and(|bundle| bundle.resolve(name).is_ok_and(|to| to == volume.mountpoint));
+    if is_named(&options.skip_volumes, &volume.mountpoint) || options.skip_volumes.iter().any(leads_to_it) {
         report.notices.push(Finding::about(mount, Code::Skipped, "is not refilled, as asked"));
         return Ok(None);
     }
@@ -128,8 +130,7 @@ impl<'a> Target<'a> {
                 .cause(format!("it is the source of {mount} and of another volume"))
                 .remedy("supply one for each"));
         }
-        let planned = bundle.iter().flat_map(|bundle| &bundle.mounts);
-        let places: Vec<_> = planned.filter_map(|inner| path::below(&inner.destination, &volume.key)).collect();
+        let places = bundle.map_or(Vec::new(), |bundle| places_in(bundle, volume, &path));
         let is_occupied = volume::is_occupied(directory.as_fd()).cannot(action)?;
         if is_occupied && !overwrite && !holds_only_mountpoints(&directory, b"", &places).cannot(action)? {
             return Err(volume::occupied(&path));
@@ -138,8 +139,19 @@ impl<'a> Target<'a> {
     }
 }
 
-/// Before it starts CRIU, runc makes an empty file or directory in a volume for each mount that goes on it.
-fn holds_only_mountpoints(top: &OwnedFd, below: &[u8], places: &[&[u8]]) -> io::Result<bool> {
+/// What runc needs in a volume before it starts CRIU: a place for each mount on it, and each part that is bound elsewhere.
+fn places_in(bundle: &Bundle, volume: &Volume, top: &Text) -> Vec<Text> {
+    let real = |path: &Text| path.as_path().canonicalize().ok().map(Text::from);
+    let parts = bundle.mounts.iter().filter_map(|other| {
+        let Kind::Bind { source, .. } = &other.kind else { return None };
+        path::below(&real(source)?, &real(top)?).map(Text::from)
+    });
+    let mountpoints = bundle.mounts.iter().filter_map(|inner| path::below(&inner.destination, &volume.key));
+    mountpoints.map(Text::from).chain(parts).collect()
+}
+
+/// Whether it holds nothing but empty files and directories at those `places`.
+fn holds_only_mountpoints(top: &OwnedFd, below: &[u8], places: &[Text]) -> io::Result<bool> {
     let entry = file::walk(top, below)?;
     if !file::is_directory(&entry)? {
         return Ok(file::kind(&entry)?.is_file() && rustix::fs::fstat(&entry)?.st_size == 0);

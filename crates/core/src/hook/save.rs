@@ -6,12 +6,11 @@ use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use mountsnap_archive::{self as archiver, CreateOptions, Root};
-use rustix::fs::{self, Mode, OFlags};
+use rustix::fs::{self, Mode, OFlags, ResolveFlags};
 
 use super::caller::Criu;
 use super::index::{self, Index, Volume};
 use super::{HookOptions, is_named, not_run_by_criu};
-use crate::bundle::key_of;
 use crate::capture::visit_views;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::filesystems::{self, Method};
@@ -40,7 +39,9 @@ pub fn save(proc: &Proc, link: &Link, criu: Option<&Criu>, options: &HookOptions
         return Ok(None);
     }
     let (snapshot, mut report) = (Image::open(&options.images, &limits)?.snapshot, Report::default());
-    let chosen = choose(&snapshot, options, &mut report)?;
+    let mountpoints = |names: &[Text]| names.iter().map(|name| mountpoint_named(proc, pid, &snapshot, name)).collect();
+    let (save_volumes, skip_volumes) = (mountpoints(&options.save_volumes), mountpoints(&options.skip_volumes));
+    let chosen = choose(&snapshot, &HookOptions { save_volumes, skip_volumes, ..options.clone() }, &mut report)?;
     if chosen.is_empty() {
         return Ok((!report.notices.is_empty()).then_some(report));
     }
@@ -49,7 +50,7 @@ pub fn save(proc: &Proc, link: &Link, criu: Option<&Criu>, options: &HookOptions
     let mut saver = Saver { directory, guardian: Guardian::start(proc)?, link, options, report };
     let mut volumes = Vec::new();
     visit_views(proc, pid, &chosen, |mount, view| {
-        let key = chosen.iter().find(|chosen| chosen.id == mount.id).and_then(|chosen| key_of(chosen));
+        let key = chosen.iter().find(|chosen| chosen.id == mount.id).and_then(|chosen| chosen.key());
         let volume = |file| Volume {
             mount: mount.id,
             mountpoint: mount.mountpoint.clone(),
@@ -59,7 +60,7 @@ pub fn save(proc: &Proc, link: &Link, criu: Option<&Criu>, options: &HookOptions
         volumes.extend(saver.archive(mount, view)?.map(volume));
         Ok(())
     })?;
-    saver.finish(&Index::new(run, volumes)).map(Some)
+    saver.finish(&Index::new(run, index::inventory_checksum(&store)?, volumes)).map(Some)
 }
 
 /// CRIU overwrites the files of an earlier dump, whose volumes must not pass for this one's.
@@ -70,9 +71,18 @@ fn remove_earlier(directory: BorrowedFd) -> rustix::io::Result<()> {
     earlier.iter().try_for_each(|name| file::remove(directory, name))
 }
 
+/// The mountpoint that `name` leads to in the container, or else `name` itself.
+fn mountpoint_named(proc: &Proc, pid: u32, snapshot: &Snapshot, name: &Text) -> Text {
+    let how = OFlags::PATH | OFlags::CLOEXEC;
+    let found = fs::openat(proc, format!("{pid}/root"), how, Mode::empty())
+        .and_then(|root| fs::openat2(root, &**name, how, Mode::empty(), ResolveFlags::IN_ROOT))
+        .and_then(file::mount_of);
+    snapshot.mounts.iter().find(|mount| found == Ok((mount.id, true))).map_or(name, |mount| &mount.mountpoint).clone()
+}
+
 /// The externals to save, without those that show only what another does.
 fn choose<'a>(snapshot: &'a Snapshot, options: &HookOptions, report: &mut Report) -> Result<Vec<&'a Mount>> {
-    let mut externals: Vec<_> = snapshot.mounts.iter().filter(|mount| key_of(mount).is_some()).collect();
+    let mut externals: Vec<_> = snapshot.mounts.iter().filter(|mount| mount.key().is_some()).collect();
     let is_unknown = |name: &&Text| externals.iter().all(|mount| mount.mountpoint.as_path() != name.as_path());
     Error::all(options.save_volumes.iter().filter(is_unknown).map(|name| {
         Error::new(
@@ -81,6 +91,11 @@ fn choose<'a>(snapshot: &'a Snapshot, options: &HookOptions, report: &mut Report
         )
         .remedy("name a bind by its mountpoint in the container")
     }))?;
+    // One setting may serve many containers, so this is no error.
+    for name in options.skip_volumes.iter().filter(is_unknown) {
+        let message = format!("--skip-volume names {name:?}, which is not an external mount of the tree");
+        report.notices.push(Finding::new(Code::ArgumentUnused, message));
+    }
 
     externals.sort_by_key(|mount| mount.root.len());
     let (mut chosen, mut shown) = (Vec::new(), HashSet::new());
@@ -88,7 +103,7 @@ fn choose<'a>(snapshot: &'a Snapshot, options: &HookOptions, report: &mut Report
     for mount in externals.into_iter().filter(|mount| !mount.deleted) {
         // A masked file is a bind from a tmpfs too.
         let is_tmpfs = filesystems::method(&snapshot.superblock(mount).fstype) == Some(Method::Content)
-            && key_of(mount).is_some_and(|key| **key != *crate::bundle::MASK.as_bytes());
+            && mount.key().is_some_and(|key| **key != *crate::bundle::MASK.as_bytes());
         // Nothing in the container wrote to a read-only volume, which as a rule holds secrets that the host puts back.
         let is_wanted = match options.save_volumes.is_empty() {
             true => is_tmpfs && !mount.flags.contains(MountFlags::READ_ONLY),

@@ -18,8 +18,9 @@ pub(super) fn take_mapped_ids(proc: &Proc, ours: (u32, u32)) -> Result<()> {
     let maps = proc.id_maps("self")?;
     let (uid, gid) = (process::geteuid().as_raw(), process::getegid().as_raw());
     // An unmapped id reads as the overflow id, which may itself be mapped, to somebody else.
-    let is_ours =
-        |map: &crate::model::IdMap, id, before| map.outside(id).is_some_and(|outside| id != 65534 || outside == before);
+    let is_ours = |map: &crate::model::IdMap, id, before| {
+        map.outside(id).is_some_and(|outside| id != crate::model::OVERFLOW_ID || outside == before)
+    };
     let switch = || -> io::Result<()> {
         if !is_ours(&maps.gids, gid, ours.1) {
             // This is refused where setgroups is denied, and the groups are then meant to stay.

@@ -49,6 +49,12 @@ pub fn names(handle: impl AsFd) -> io::Result<Vec<Text>> {
     list(open_directory(handle)?)
 }
 
+/// The same, leaving the directory's atime alone where that is allowed.
+pub fn names_quietly(handle: impl AsFd) -> io::Result<Vec<Text>> {
+    let how = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC | OFlags::NOATIME;
+    list(fs::openat(&handle, c".", how, Mode::empty()).or_else(|_| open_directory(&handle))?)
+}
+
 pub fn kind(fd: impl AsFd) -> io::Result<FileType> {
     fs::fstat(fd).map(|stat| FileType::from_raw_mode(stat.st_mode))
 }

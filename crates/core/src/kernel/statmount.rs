@@ -1,10 +1,12 @@
 //! The maps of idmapped mounts, which only `statmount` reports.
 
+use std::collections::HashMap;
+
 use rustix::fs::{self, AtFlags, StatxFlags};
 use rustix::io;
 
 use super::check;
-use crate::model::{IdMap, IdMaps, MountId};
+use crate::model::{IdMap, IdMaps, Idmapping, Mount, MountId};
 
 const SYS_STATMOUNT: libc::c_long = 457;
 const SYS_LISTMOUNT: libc::c_long = 458;
@@ -48,6 +50,21 @@ pub fn reports_maps() -> bool {
     let mut answer = [0u8; AT_STRINGS];
     root_id().and_then(|root| call(SYS_STATMOUNT, root, SUPPORTED_MASK, &mut answer)).is_ok()
         && u64::from_ne_bytes(field(&answer, AT_SUPPORTED_MASK)) & MNT_MAPS == MNT_MAPS
+}
+
+/// Whether [`idmaps`] would tell more about these mounts than mountinfo has.
+pub fn is_needed(mounts: &[Mount]) -> bool {
+    mounts.iter().any(|mount| mount.extra.idmap.is_some()) && reports_maps()
+}
+
+/// Gives `mounts` their maps, in the ids inside `ids`. One that cannot be told in those stays unknown.
+pub fn apply(maps: Vec<(MountId, IdMaps)>, mounts: &mut [Mount], ids: &IdMaps) {
+    let mut maps: HashMap<_, _> = maps.into_iter().collect();
+    for mount in mounts {
+        if let Some(map) = maps.remove(&mount.id).and_then(|map| map.then(&ids.inverse())) {
+            mount.extra.idmap = Some(Idmapping::Known(map.into()));
+        }
+    }
 }
 
 /// The map of each idmapped mount below this process's root, with this process's ids outside.

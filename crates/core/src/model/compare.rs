@@ -79,7 +79,11 @@ pub fn compare<'a>(before: &Tree<'a>, after: &Tree<'a>, roots: &[(&'a Mount, &'a
         note(Aspect::Propagation, same_groups && old.unbindable == new.unbindable, &|_, mount| {
             propagation(mount).into()
         });
-        note(Aspect::Idmap, old.extra.idmap == new.extra.idmap, &|_, mount| match &mount.extra.idmap {
+        let same_idmap = match (&old.extra.idmap, &new.extra.idmap) {
+            (Some(Idmapping::Known(old)), Some(Idmapping::Known(new))) => old.is_like(new),
+            (old, new) => old == new,
+        };
+        note(Aspect::Idmap, same_idmap, &|_, mount| match &mount.extra.idmap {
             None => "none".into(),
             Some(Idmapping::Unknown) => "unknown".into(),
             Some(Idmapping::Known(maps)) => maps.to_string().into(),

@@ -4,6 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// What the kernel shows for an id that has no mapping.
+pub const OVERFLOW_ID: u32 = 65534;
+
 /// One line of a `uid_map` or `gid_map`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -77,6 +80,19 @@ impl IdMap {
         Self(self.0.iter().map(|range| IdRange::new(range.inside, range.inside, range.count)).collect())
     }
 
+    /// The same mapping in order, and in as few ranges as it can have.
+    fn simplified(&self) -> Self {
+        let mut ranges = self.0.clone();
+        ranges.sort();
+        ranges.dedup_by(|next, last| {
+            let end = |start: u32| start.checked_add(last.count);
+            let adjoins = (end(last.inside), end(last.outside)) == (Some(next.inside), Some(next.outside));
+            last.count = last.count.saturating_add(if adjoins { next.count } else { 0 });
+            adjoins
+        });
+        Self(ranges)
+    }
+
     /// The inside id to act as: root if there is one.
     pub fn first_inside(&self) -> Option<u32> {
         self.0.iter().map(|range| range.inside).min()
@@ -98,6 +114,11 @@ impl IdMaps {
 
     pub fn seen_from_inside(&self) -> Self {
         Self { uids: self.uids.seen_from_inside(), gids: self.gids.seen_from_inside() }
+    }
+
+    /// Whether both map every id alike, however their ranges are cut and ordered.
+    pub fn is_like(&self, other: &Self) -> bool {
+        (self.uids.simplified(), self.gids.simplified()) == (other.uids.simplified(), other.gids.simplified())
     }
 }
 
@@ -131,6 +152,13 @@ mod tests {
         let (outer, nested) = (IdMap::parse(b"0 100000 65536").unwrap(), IdMap::parse(b"7 100005 2").unwrap());
         assert_eq!(nested.then(&outer.inverse()), IdMap::parse(b"7 5 2"));
         assert_eq!(IdMap::parse(b"0 99999 2").unwrap().then(&outer.inverse()), None);
+    }
+
+    #[test]
+    fn maps_are_alike_however_they_are_cut() {
+        let maps = |text: &[u8]| IdMaps { uids: IdMap::parse(text).unwrap(), gids: IdMap::identity() };
+        assert!(maps(b"5 1005 5 0 1000 2 2 1002 3").is_like(&maps(b"0 1000 10")));
+        assert!(!maps(b"0 1000 5 5 1006 5").is_like(&maps(b"0 1000 10")));
     }
 
     #[test]

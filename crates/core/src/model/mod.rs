@@ -15,7 +15,7 @@ use std::num::NonZeroU32;
 use serde::{Deserialize, Serialize};
 
 pub use self::flags::{MountFlags, SuperFlags};
-pub use self::idmap::{IdMap, IdMaps, IdRange};
+pub use self::idmap::{IdMap, IdMaps, IdRange, OVERFLOW_ID};
 pub use self::provenance::{FoundKeys, Provenance, Suppliers};
 pub use self::tree::Tree;
 use crate::text::Text;
@@ -277,5 +277,18 @@ impl Mount {
     /// The key by which any mount can be supplied.
     pub fn id_key(&self) -> Text {
         format!("@{}", self.id).into()
+    }
+
+    /// The key of an external.
+    pub fn key(&self) -> Option<&Text> {
+        match &self.extra.supply {
+            Some(Supply::Declared { key } | Supply::Found { key, .. }) => Some(key),
+            _ => None,
+        }
+    }
+
+    /// The keys that can supply it, the stronger first.
+    pub fn keys(&self) -> impl Iterator<Item = Text> {
+        [self.id_key()].into_iter().chain(self.key().cloned())
     }
 }

@@ -15,6 +15,7 @@ mod tests;
 mod ties;
 mod v1;
 mod v2;
+mod volumes;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fmt::{self, Display};
@@ -183,12 +184,11 @@ impl<'a> Draft<'a> {
         for other in
             std::mem::replace(&mut self.namespaces, vec![chosen]).into_iter().filter(|other| other.id != chosen.id)
         {
-            let finding = Finding::new(
-                Code::MountLeftOut,
-                format!("namespace {} is left out, since only one tree can be attached", other.id),
-            );
-            if self.options.namespace.is_some() { &mut self.report.notices } else { &mut self.report.differences }
-                .push(finding);
+            let message = format!("namespace {} is left out, since only one tree can be attached", other.id);
+            match self.options.namespace {
+                Some(_) => self.report.notices.push(Finding::new(Code::Skipped, message)),
+                None => self.report.differences.push(Finding::new(Code::MountLeftOut, message)),
+            }
         }
     }
 

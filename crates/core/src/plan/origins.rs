@@ -43,7 +43,7 @@ pub struct Origins<'a> {
     pub beneath: HashMap<usize, usize>,
     by_path: HashMap<(Text, MountId), usize>,
     by_superblock: HashMap<(Device, &'a [u8]), usize>,
-    used_keys: HashSet<Text>,
+    pub used_keys: HashSet<Text>,
     /// For each dumped file system, the first external on it and the host's file system that it now comes from.
     first_external: HashMap<Device, (&'a Mount, Device)>,
     /// The dumped file systems whose externals now come from several.
@@ -105,12 +105,16 @@ impl<'a> Draft<'a> {
                 }
             }
         }
-        let mut unused: Vec<_> = survey
-            .by_key
-            .keys()
-            .filter(|key| !self.origins.used_keys.contains(*key))
-            .map(|key| format!("the key {key:?}"))
-            .collect();
+        self.account_for_volumes();
+        self.note_unused_arguments();
+    }
+
+    fn note_unused_arguments(&mut self) {
+        let (tree, survey) = (self.tree, self.survey);
+        let device_keys: HashSet<_> = tree.snapshot.superblocks.values().flat_map(|one| &one.device_key).collect();
+        let unused_mounts = survey.by_key.keys().filter(|key| !self.origins.used_keys.contains(*key));
+        let unused_devices = survey.devices.keys().filter(|key| !device_keys.contains(key));
+        let mut unused: Vec<_> = unused_mounts.chain(unused_devices).map(|key| format!("the key {key:?}")).collect();
         unused.sort();
         let needs_root = tree.snapshot.mounts.iter().any(|mount| mount.extra.supply == Some(Supply::Root));
         unused.extend((survey.root.is_some() && !needs_root).then(|| "--root".into()));
@@ -193,13 +197,6 @@ impl<'a> Draft<'a> {
             Code::PathTrusted,
             format!("is bound from {path:?}, as the image says"),
         ));
-        if mount.extra.volume.is_some() {
-            self.warn(
-                mount,
-                Code::ContentLeftOut,
-                format!("its saved content goes only to a source that is named: pass {flag}"),
-            );
-        }
         self.note_external(mount, source);
         Ok(Ok(source))
     }

@@ -177,7 +177,7 @@ impl<'a> Draft<'a> {
         let (writable, mut layers): (Vec<_>, Vec<_>) = filesystems::layers(self.tree, overlay)
             .map_err(|layer| outside(&layer))?
             .into_iter()
-            .partition(|layer| layer.writable);
+            .partition(|layer| matches!(layer.role, filesystems::Role::Upper | filesystems::Role::Work));
         if let Some(first) = writable.first() {
             let holds_all = |above: &&[u8]| writable.iter().all(|layer| path::below(&layer.path, above).is_some());
             let path = path::ancestors(&first.path).find(holds_all).unwrap_or(b"/").into();

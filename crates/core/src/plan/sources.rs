@@ -1,6 +1,6 @@
 //! The steps that make the sources before any tree is built, and finish them afterwards.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use super::Draft;
 use super::origins::Source;
@@ -14,7 +14,7 @@ use crate::restore::Allow;
 
 impl<'a> Draft<'a> {
     /// The mounts whose device nodes open through an overlay of the host's user namespace, whatever their own flags.
-    fn layers_with_devices(&self) -> Vec<&'a Mount> {
+    pub(super) fn layers_with_devices(&self) -> Vec<&'a Mount> {
         let mut overlays = self.mounts();
         overlays.retain(|mount| {
             self.origins.is_made(mount)
@@ -28,35 +28,6 @@ impl<'a> Draft<'a> {
         }
         let layers = overlays.into_iter().flat_map(|overlay| filesystems::layers(self.tree, overlay)).flatten();
         layers.map(|layer| layer.holder).collect()
-    }
-
-    pub(super) fn refill_volumes(&mut self) {
-        let with_devices = self.mounts().into_iter().filter(|mount| !mount.flags.contains(MountFlags::NODEV));
-        let usable: HashSet<_> = with_devices
-            .chain(self.layers_with_devices())
-            .filter_map(|mount| Some(self.origins.holder(mount)?.id))
-            .collect();
-        let mut done = HashMap::new();
-        for (mount, supplied) in self.origins.volumes.clone() {
-            if let Some(other) = done.insert(supplied.path.clone(), mount) {
-                if (other.device, &other.root) != (mount.device, &mount.root) {
-                    self.problems.push(
-                        cannot_make(mount, format!("{other} is to be refilled in the same directory"))
-                            .remedy("supply one for each"),
-                    );
-                }
-                continue;
-            }
-            let is_nodev = self
-                .origins
-                .holder(mount)
-                .is_some_and(|holder| holder.flags.contains(MountFlags::NODEV) && !usable.contains(&holder.id));
-            self.steps.push(Step::Refill {
-                mount: mount.id,
-                path: supplied.path,
-                allow_devices: is_nodev || self.options.allow.contains(&Allow::Devices),
-            });
-        }
     }
 
     /// The steps that put every source in the yard, filled.

@@ -9,10 +9,10 @@ use rustix::io::{self, Errno};
 use super::execute::{Bare, Executor, Room};
 use super::open_supplied;
 use crate::archive;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, ErrorKind, Result};
 use crate::kernel::credentials::as_file_owner;
 use crate::kernel::file;
-use crate::model::{Ghost, Mount, path};
+use crate::model::{Ghost, IdMap, Mount, OVERFLOW_ID, path};
 use crate::plan::{Name, Place};
 use crate::text::Text;
 use crate::volume::Refill;
@@ -49,11 +49,14 @@ impl Executor<'_> {
     pub fn fill(&mut self, name: Name, mount: &Mount, creator: Option<(u32, u32)>, allow_devices: bool) -> Result<()> {
         let (top, superblock) = (self.get(name).bare()?, self.job.tree.superblock(mount));
         if let Some((mode, uid, gid)) = superblock.top {
-            let ids = self.job.identity.tree_ids();
+            let (ids, now) = (self.job.identity.tree_ids(), file::access(&*top).bare()?);
             // An owner that the tree could not name was the host's, and is so again.
-            if let (Some(uid), Some(gid)) = (ids.uids.outside(uid), ids.gids.outside(gid))
-                && file::access(&*top).bare()? != (mode, uid, gid)
-            {
+            let outside = |map: &IdMap, id, hosts| map.outside(id).or((id == OVERFLOW_ID).then_some(hosts));
+            let (uid, gid) = outside(&ids.uids, uid, now.1).zip(outside(&ids.gids, gid, now.2)).ok_or_else(|| {
+                Error::new(ErrorKind::Argument, format!("the owner {uid}:{gid} of its top directory is not mapped"))
+                    .remedy("map it with --map-users and --map-groups")
+            })?;
+            if now != (mode, uid, gid) {
                 file::set_access(&*top, (mode, uid, gid)).cannot(|| "set the mode and owner of its top directory")?;
             }
         }

@@ -4,10 +4,10 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::Job;
 use super::execute::Outcome;
-use crate::error::{Error, ErrorKind, Result};
-use crate::kernel::{mountinfo, namespace};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::kernel::{mountinfo, namespace, statmount};
 use crate::model::compare::{Aspect, Change, compare};
-use crate::model::{Mount, Snapshot, Tree, options};
+use crate::model::{Idmapping, Mount, Snapshot, Tree, options};
 use crate::plan::Engine;
 use crate::report::{Code, Finding, Report};
 
@@ -17,7 +17,12 @@ pub fn verify(job: &Job, outcome: &Outcome, report: &mut Report) -> Result<()> {
     for restored in &outcome.namespaces {
         namespace::enter_mounts(&restored.mounts)?;
         namespace::change_root(&restored.root)?;
+        let first = built.mounts.len();
         mountinfo::add(&mut built, restored.id, &job.proc.mountinfo()?)?;
+        if statmount::is_needed(&built.mounts[first..]) {
+            let maps = statmount::idmaps().cannot(|| "read the id maps of mounts")?;
+            statmount::apply(maps, &mut built.mounts[first..], job.identity.tree_ids());
+        }
     }
     if built.namespaces.is_empty() {
         return Ok(());
@@ -72,14 +77,16 @@ pub fn verify(job: &Job, outcome: &Outcome, report: &mut Report) -> Result<()> {
 /// `None` for what a supplied source is free to change, and for what mountinfo cannot tell.
 fn judge(job: &Job, change: &Change, mount: &Mount) -> Option<(Code, &'static str)> {
     let is_made = job.plan.made.contains(&mount.id);
-    let is_mapped = |mount: Option<&Mount>| mount.is_some_and(|mount| mount.extra.idmap.is_some());
+    let is_same_map_possible = || match [change.before, change.after].map(|mount| mount?.extra.idmap.as_ref()) {
+        [Some(Idmapping::Unknown), Some(_)] => true,
+        [Some(_), Some(Idmapping::Unknown)] => !statmount::reports_maps(),
+        _ => false,
+    };
     match change.aspect {
         Aspect::Presence => Some((Code::TreeDiffers, "it is")),
         Aspect::Flags => Some((Code::FlagsDiffer, "it is")),
         Aspect::Propagation => Some((Code::PropagationDiffers, "its ties differ: it is")),
-        Aspect::Idmap if is_mapped(change.before) != is_mapped(change.after) => {
-            Some((Code::TreeDiffers, "its id map is"))
-        }
+        Aspect::Idmap if !is_same_map_possible() => Some((Code::TreeDiffers, "its id map is")),
         Aspect::Fstype | Aspect::Root if is_made => Some((Code::TreeDiffers, "it shows")),
         Aspect::Options if is_made && comparable(job, mount, &change.was) != comparable(job, mount, &change.now) => {
             Some((Code::OptionsDiffer, "its options are"))

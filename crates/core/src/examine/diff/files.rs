@@ -57,6 +57,7 @@ fn not_compared(mount: &Mount, held: Both<bool>) -> Note {
 struct Side<'v, 'a> {
     view: &'v View<'a>,
     catalog: Catalog,
+    is_ours: bool,
     has_nanoseconds: bool,
     has_flags: bool,
     has_holes: bool,
@@ -67,10 +68,12 @@ impl<'v, 'a> Side<'v, 'a> {
     fn read(view: &'v View<'a>, archive: &Text, key: &RandomState) -> Result<Self> {
         let catalog = Catalog::of(view.image()?, archive, &view.opened.limits, Some(key))?;
         let entries = || catalog.inodes.iter().map(|inode| &inode.entry);
-        // CRIU may have run any tar, so only an example shows what that keeps.
-        let has = |example: fn(&Entry) -> bool| !view.is_by_criu() || entries().any(example);
+        let is_ours = !view.is_by_criu() || view.image()?.member(archive)?.input().is_native();
+        // Only an example shows what another tar keeps.
+        let has = |example: fn(&Entry) -> bool| is_ours || entries().any(example);
         Ok(Self {
             view,
+            is_ours,
             has_nanoseconds: has(|entry| entry.mtime.1 != 0),
             has_flags: has(|entry| entry.flags != 0),
             has_holes: has(|entry| entry.sparse),
@@ -82,7 +85,7 @@ impl<'v, 'a> Side<'v, 'a> {
     fn records_xattr(&self, name: &OsString) -> bool {
         let usual = ["user.", "system.posix_acl_", "security.capability"];
         let is_usual = usual.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()));
-        self.view.opened.is_live() || is_usual && !self.view.is_by_criu() || self.xattr_names.contains(name)
+        self.view.opened.is_live() || is_usual && self.is_ours || self.xattr_names.contains(name)
     }
 }
 
