@@ -11,14 +11,18 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 pub use self::supply::complete;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::model::{IdRange, path};
+use crate::model::{IdRange, Mount, path};
 use crate::text::Text;
 
 /// The key of every masked file, and what is bound over it.
-pub const MASK: &str = "/dev/null";
+const MASK: &str = "/dev/null";
 /// In a user namespace, where no device can be made, a runtime binds these from the host.
 const DEFAULT_DEVICES: [&str; 6] = [MASK, "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const MOST_SYMLINKS: usize = 40;
+
+pub fn is_masked_file(mount: &Mount) -> bool {
+    mount.key().is_some_and(|key| **key == *MASK.as_bytes())
+}
 
 /// The few fields of `config.json` that concern mounts.
 #[derive(Deserialize)]

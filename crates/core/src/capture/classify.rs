@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 
+use crate::bundle::is_masked_file;
 use crate::error::{Error, ErrorKind};
 use crate::filesystems::{self, Method};
 use crate::host::HostMounts;
@@ -177,7 +178,7 @@ pub fn foresee_differences(kept: &Snapshot, requests: &Requests, report: &mut Re
     for mount in &kept.mounts {
         if let Some(first) = mount.key().map(|key| *first_with_key.entry(key).or_insert(mount))
             && (first.device, &first.root) != (mount.device, &mount.root)
-            && mount.key().is_some_and(|key| **key != *crate::bundle::MASK.as_bytes())
+            && !is_masked_file(mount)
         {
             let message = format!("has the same key as {first}, so both will show one source");
             report.differences.push(Finding::about(mount, Code::TreeDiffers, message));

@@ -11,6 +11,7 @@ use rustix::fs::{self, Mode, OFlags, ResolveFlags};
 use super::caller::Criu;
 use super::index::{self, Index, Volume};
 use super::{HookOptions, is_named, not_run_by_criu};
+use crate::bundle::is_masked_file;
 use crate::capture::visit_views;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::filesystems::{self, Method};
@@ -102,8 +103,8 @@ fn choose<'a>(snapshot: &'a Snapshot, options: &HookOptions, report: &mut Report
     let mut unsaved = Vec::new();
     for mount in externals.into_iter().filter(|mount| !mount.deleted) {
         // A masked file is a bind from a tmpfs too.
-        let is_tmpfs = filesystems::method(&snapshot.superblock(mount).fstype) == Some(Method::Content)
-            && mount.key().is_some_and(|key| **key != *crate::bundle::MASK.as_bytes());
+        let is_tmpfs =
+            filesystems::method(&snapshot.superblock(mount).fstype) == Some(Method::Content) && !is_masked_file(mount);
         // Nothing in the container wrote to a read-only volume, which as a rule holds secrets that the host puts back.
         let is_wanted = match options.save_volumes.is_empty() {
             true => is_tmpfs && !mount.flags.contains(MountFlags::READ_ONLY),
